@@ -17,6 +17,13 @@ Evaluate = Callable[[Any, Tensor], Tensor]  # (a coupling network, its input) ->
 Reader = Callable[[Tensor], Tensor]  # a turn of a loop -> what it kept
 
 LOGS_FACTOR = 3.0  # every `logs` is stored at a third of its effect
+# A CPU's own convolution beats a product and a shifted sum up to this width, and from this many images.
+# On a single image oneDNN's takes a hundred times as long.
+DIRECT_MOST_WIDTH, DIRECT_LEAST_IMAGES = 128, 8
+
+
+def on_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 # Pixels and densities
@@ -112,7 +119,7 @@ def _as_images(rows: Tensor, like: Tensor, channels: int) -> Tensor:
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     """A product that a GPU cannot round to TF32. That switch is process-wide, so go through float64."""
-    if not tf.config.get_visible_devices("GPU"):
+    if not on_gpu():
         return tf.matmul(a, b)
     return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), a.dtype)
 
@@ -153,13 +160,21 @@ def convolve(z: Tensor, kernel: Tensor) -> Tensor:
         return mix_channels(z, kernel[0, 0])
     if kernel.shape[2] <= 2 * kernel.shape[3]:
         return _as_images(exact_matmul(_patches(z, ring=True), _as_rows(kernel)), z, kernel.shape[3])
-    return _overlap_add(exact_matmul(_as_rows(z), _by_tap(kernel)), z) + ring_response(kernel, *z.shape[1:3])
+    taps = exact_matmul(_as_rows(z), _by_tap(_inside_and_ring(kernel)[0]))
+    return _overlap_add(taps, z) + ring_response(kernel, *z.shape[1:3])
 
 
 def ring_response(kernel: Tensor, height: int, width: int) -> Tensor:
     """What a 3x3 kernel makes of an image of zeros: `[1, height, width, out]`."""
     on_ring = tf.constant(_neighbours(height, width) == height * width, kernel.dtype)
-    return tf.reshape(exact_matmul(on_ring, _as_rows(kernel[:, :, -1])), [1, height, width, -1])
+    return tf.reshape(exact_matmul(on_ring, _inside_and_ring(kernel)[1]), [1, height, width, -1])
+
+
+def _inside_and_ring(kernel: Tensor) -> tuple[Tensor, Tensor]:
+    """A 3x3 kernel without the ring's channel, and that channel as `[tap, out]`."""
+    inputs, outputs = kernel.shape[2] - 1, kernel.shape[3]
+    inside, ring = tf.split(tf.reshape(kernel, [9, -1]), [inputs * outputs, outputs], axis=1)
+    return tf.reshape(inside, [3, 3, inputs, outputs]), ring
 
 
 def _neighbours(height: int, width: int) -> np.ndarray:
@@ -169,7 +184,7 @@ def _neighbours(height: int, width: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(padded, (3, 3)).reshape(-1, 9)
 
 
-def _patches(z: Tensor, *, ring: bool = False, mirrored: bool = False) -> Tensor:
+def _patches(z: Tensor, *, ring: bool = False) -> Tensor:
     """One row for each pixel, holding its 3x3 neighbourhood."""
     _, height, width, channels = z.shape
     padded = tf.pad(tf.reshape(z, [-1, height * width, channels]), [[0, 0], [0, 1], [0, int(ring)]])
@@ -177,36 +192,43 @@ def _patches(z: Tensor, *, ring: bool = False, mirrored: bool = False) -> Tensor
         marker = np.zeros(padded.shape[1:], np.float32)
         marker[-1, -1] = 1
         padded += tf.constant(marker, z.dtype)
-    neighbours = _neighbours(height, width)[:, :: -1 if mirrored else 1]
-    return tf.reshape(tf.gather(padded, neighbours, axis=1), [-1, 9 * padded.shape[-1]])
+    return tf.reshape(tf.gather(padded, _neighbours(height, width), axis=1), [-1, 9 * padded.shape[-1]])
 
 
-def _overlap_add(taps: Tensor, like: Tensor, *, mirrored: bool = False) -> Tensor:
-    """Sum tap t of each pixel's neighbour t: the transpose of `_patches`, mirrored the other way."""
+def _overlap_add(taps: Tensor, like: Tensor) -> Tensor:
+    """Sum tap t of each pixel's neighbour t."""
     size, channels = pixels(like), taps.shape[-1] // 9
-    neighbours = _neighbours(*like.shape[1:3]).T[:: -1 if mirrored else 1]
+    neighbours = _neighbours(*like.shape[1:3]).T
     inside = neighbours < size
     places = np.where(inside, 9 * neighbours + np.arange(9, dtype=np.int32)[:, None], 0)
-    if _on_plain_cpu():  # one pass over memory instead of three, but XLA lacks this operation
-        first_pixels = tf.range(0, tf.shape(taps)[0], size)[:, None]
-        sources = tf.reshape(9 * first_pixels + places.T[inside.T], [-1])
-        targets = tf.reshape(first_pixels + np.nonzero(inside.T)[0], [-1])
-        return _as_images(
-            tf.sparse.segment_sum(tf.reshape(taps, [-1, channels]), sources, targets), like, channels
-        )
     parts = tf.gather(tf.reshape(taps, [-1, 9 * size, channels]), places, axis=1)
     mask = tf.constant(np.repeat(inside, channels, axis=1), taps.dtype)
     return _as_images(tf.reduce_sum(tf.reshape(parts, [-1, 9, size * channels]) * mask, 1), like, channels)
 
 
 def _on_plain_cpu() -> bool:
-    return not tf.config.get_visible_devices("GPU") and tf.__internal__.get_enclosing_xla_context() is None
+    return not on_gpu() and tf.__internal__.get_enclosing_xla_context() is None
 
 
 def _by_tap(kernel: Tensor) -> Tensor:
-    """A 3x3 kernel without its ring, as the `[in, 9 * out]` matrix whose products `_overlap_add` sums."""
-    inputs = kernel.shape[2] - 1
-    return tf.reshape(tf.transpose(tf.reshape(kernel, [9, inputs + 1, -1]), [1, 0, 2])[:inputs], [inputs, -1])
+    """A 3x3 kernel as the `[in, 9 * out]` matrix whose products `_overlap_add` sums."""
+    inputs = kernel.shape[2]
+    return tf.reshape(tf.transpose(tf.reshape(kernel, [9, inputs, -1]), [1, 0, 2]), [inputs, -1])
+
+
+def _adjoint(kernel: Tensor) -> Tensor:
+    """The kernel that takes a convolution's gradient back to its input."""
+    taps = tf.gather(tf.reshape(kernel, [9, *kernel.shape[2:]]), np.arange(9)[::-1])
+    return tf.reshape(tf.transpose(taps, [0, 2, 1]), [3, 3, kernel.shape[3], kernel.shape[2]])
+
+
+def _narrowing(hidden: Tensor, kernel: Tensor, like: Tensor) -> Tensor:
+    """Convolve rows of hidden channels with a 3x3 kernel that has no ring."""
+    width = hidden.shape[-1]
+    suits = width <= DIRECT_MOST_WIDTH and (like.shape[0] or 0) >= DIRECT_LEAST_IMAGES
+    if suits and hidden.dtype != tf.bfloat16 and _on_plain_cpu():
+        return tf.nn.conv2d(_as_images(hidden, like, width), kernel, 1, "SAME")
+    return _overlap_add(tf.cast(hidden @ _by_tap(kernel), like.dtype), like)
 
 
 # The coupling network and the loop over steps, with hand-written backward passes
@@ -229,17 +251,16 @@ class _Network:
     def __init__(self, network: Any, z: Tensor, compute: Compute) -> None:
         folded = [(kernel * (factor := scale(logs)), bias * factor) for kernel, bias, logs in network]
         (first, first_bias), (second, second_bias), (last, last_bias) = folded
-        self._dtype = z.dtype
+        self._given = z
         self._bias_map = ring_response(last, *z.shape[1:3]) + last_bias
-        inputs = [z, _as_rows(first), tf.reshape(first_bias, [-1])]
-        inputs += [_as_rows(second), tf.reshape(second_bias, [-1]), _by_tap(last)]
+        inputs = [z, first, tf.reshape(first_bias, [-1])]
+        inputs += [_as_rows(second), tf.reshape(second_bias, [-1]), _inside_and_ring(last)[0]]
         self._inputs = [tf.cast(each, tf.bfloat16 if compute.bfloat16 else z.dtype) for each in inputs]
 
     def run(self) -> tuple[Tensor, list[Tensor]]:
         """The output, and the activations that `replay` can use."""
-        z, *_, last = self._inputs
         hidden = self._hidden()
-        return _overlap_add(tf.cast(hidden[-1] @ last, self._dtype), z) + self._bias_map, hidden
+        return _narrowing(hidden[-1], self._inputs[-1], self._given) + self._bias_map, hidden
 
     def replay(self, output: Tensor, hidden: list[Tensor]) -> Tensor:
         """A known output, connected to the input and the weights for differentiation."""
@@ -253,23 +274,22 @@ class _Network:
     def _hidden(self) -> list[Tensor]:
         z, first, first_bias, second, second_bias, _ = self._inputs
         patches = _patches(z, ring=True)
-        h1 = tf.nn.relu(tf.nn.bias_add(patches @ first, first_bias))
+        h1 = tf.nn.relu(tf.nn.bias_add(patches @ _as_rows(first), first_bias))
         return [patches, h1, tf.nn.relu(tf.nn.bias_add(h1 @ second, second_bias))]
 
     def _backward(self, d_output: Tensor, hidden: list[Tensor]) -> list[Tensor]:
         z, first, _, second, _, last = self._inputs
         patches, h1, h2 = hidden
-        d_taps = _patches(tf.cast(d_output, z.dtype), mirrored=True)
-        d_h2 = tf.raw_ops.ReluGrad(gradients=tf.matmul(d_taps, last, transpose_b=True), features=h2)
+        d_patches, back = _patches(tf.cast(d_output, z.dtype)), _adjoint(last)
+        d_h2 = tf.raw_ops.ReluGrad(gradients=d_patches @ _as_rows(back), features=h2)
         d_h1 = tf.raw_ops.ReluGrad(gradients=tf.matmul(d_h2, second, transpose_b=True), features=h1)
-        first_inside = _as_rows(tf.reshape(first, [9, -1, first.shape[-1]])[:, :-1])
         return [
-            _overlap_add(tf.matmul(d_h1, first_inside, transpose_b=True), z, mirrored=True),
-            tf.matmul(patches, d_h1, transpose_a=True),
+            _narrowing(d_h1, _adjoint(_inside_and_ring(first)[0]), z),
+            tf.reshape(tf.matmul(patches, d_h1, transpose_a=True), first.shape),
             tf.raw_ops.BiasAddGrad(out_backprop=d_h1),
             tf.matmul(h1, d_h2, transpose_a=True),
             tf.raw_ops.BiasAddGrad(out_backprop=d_h2),
-            tf.transpose(tf.matmul(d_taps, h2, transpose_a=True)),  # the faster way round
+            _adjoint(tf.reshape(tf.matmul(d_patches, h2, transpose_a=True), back.shape)),
             tf.reduce_sum(d_output, 0, keepdims=True),
         ]
 

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tfglow.checkpoints import Snapshot
 from tfglow.cluster import Job, World, exit_with
-from tfglow.config import Schedule, Scope, Settings
+from tfglow.config import Scope, Settings
 from tfglow.data_loaders import Batch, Dataset, check_data, open_data, prefetch
 from tfglow.errors import EXIT_STOPPED, DivergedError, TfglowError, UsageError
 from tfglow.flags import parse_settings
 from tfglow.progress import Progress, tell
 from tfglow.runtime import claim_process
 from tfglow.team import Phase, share
-from tfglow.training.plan import cpu_streams
+from tfglow.training.plan import streams_of_job
 from tfglow.training.profiler import Profiler
 from tfglow.training.resume import Run
 from tfglow.training.tally import Stopwatch, Tally
@@ -76,9 +76,8 @@ def join(job: Job, settings: Settings) -> tuple[World, Settings, Dataset, "Colle
     settings = settings.for_data(data.image_shape, data.n_classes)
     world.together(settings.model_config)
     world.say(f"data: {data.describe()}")
-    images = math.ceil(Schedule.plan(settings, world.size).global_batch / world.size)
-    if (streams := cpu_streams(settings, images, world.cores)) > 1 and not settings.inference:
-        world.set_defaults({"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": str(streams)})
+    if not settings.inference:
+        world.share_cores(streams_of_job(settings, world.size, world.cores))
     return world, settings, data, world.start_collectives(settings.deterministic)
 
 
@@ -195,12 +194,8 @@ class Training:
                 self._draw_samples()
         late = 0 < 60 * settings.checkpoint_minutes <= time.monotonic() - self._saved_at
         stop, late = map(any, zip(*self.world.allgather((self.world.stop_requested, late)), strict=True))
-        if (
-            stop
-            or late
-            or best
-            or (settings.checkpoint_steps and tally.step % settings.checkpoint_steps == 0)
-        ):
+        counted = settings.checkpoint_steps and tally.step % settings.checkpoint_steps == 0
+        if stop or late or best or counted:
             self._save(best)
         return stop
 
@@ -222,11 +217,10 @@ class Training:
         if not count:
             return False
         with self.world.phase(Phase.VALIDATING):
-            means = validator.means(self.data.validation_batch, range(count), "validating")
+            read = self.data.validation_batch
+            means = validator.means(read, range(count), "validating")
             with self.learner.optimizer.averaged():
-                averaged = validator.means(
-                    self.data.validation_batch, range(count), "validating the average"
-                )["bits_x"]
+                averaged = validator.means(read, range(count), "validating the average")["bits_x"]
         self.run.logs.validation(tally.where() | means | {"n_examples": count, "bits_x_ema": averaged})
         self._result(
             f"step {tally.step}: {means['bits_x']:.4f} bits/dim on {count} held-out images "

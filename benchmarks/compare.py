@@ -17,7 +17,7 @@ from tfglow.runtime import cache_dir
 HERE = Path(__file__).resolve().parent
 PEER_PACKAGES = ("torch==2.13.0", "normflows==1.7.3")
 # width, depth, batch, steps to time
-WORK = {"small": (64, 4, 64, 15), "paper16": (512, 32, 16, 2), "paper64": (512, 32, 64, 1)}
+WORK = {"small": (64, 4, 64, 40), "paper16": (512, 32, 16, 3), "paper64": (512, 32, 64, 1)}
 FIGURES = {
     "train_images_per_second": "training, images/s",
     "sample_images_per_second": "sampling, images/s",
@@ -43,7 +43,8 @@ def figures_of(*command: object) -> dict[str, float]:
 
 
 def summary(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    figures = statistics.median(values), min(values), max(values)
+    return "{} ({} to {})".format(*(f"{each:.0f}" if each >= 100 else f"{each:.3g}" for each in figures))
 
 
 def compare(name: str, rounds: int, peer: Path) -> None:

@@ -158,3 +158,12 @@ def test_differences_in_data_and_versions_are_named_and_cut_short():
     for words in ("versions and data", "1.26: rank 1 on b", "shard-0 is", "nothing: rank 1 on b", "489 more"):
         assert words in text
     assert find_differences([ranks[0]] * 2, {}) is None
+
+
+@pytest.mark.parametrize(
+    ("streams", "cores", "threads", "onednn"), [(1, 1, None, "1"), (4, 4, "1", "1"), (1, 4, None, None)]
+)
+def test_onednn_is_asked_for_where_an_operation_has_one_thread(streams, cores, threads, onednn, monkeypatch):
+    monkeypatch.setattr(defaults.platform, "machine", lambda: "x86_64")
+    wanted = defaults.for_streams(streams, cores)
+    assert (wanted.get("TF_NUM_INTRAOP_THREADS"), wanted.get("TF_ENABLE_ONEDNN_OPTS")) == (threads, onednn)

@@ -51,8 +51,9 @@ def fast_loop(**compute):
 
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("store", [False, True])
-def test_the_loop_and_its_backward_pass_equal_plain_autodiff(affine, store):
-    level, z = perturbed(affine=affine, depth=3).levels[0], noise(3, 2, 4, 4)
+@pytest.mark.parametrize("images", [3, tfops.DIRECT_LEAST_IMAGES], ids=["products", "direct"])
+def test_the_loop_and_its_backward_pass_equal_plain_autodiff(affine, store, images):
+    level, z = perturbed(affine=affine, depth=3).levels[0], noise(images, 2, 4, 4)
     plain = value_and_gradients(plain_loop, level, z)
     np.testing.assert_allclose(value_and_gradients(fast_loop(store=store), level, z), plain, atol=1e-10)
 
@@ -78,6 +79,14 @@ def test_a_graph_keeps_the_batch_size_that_it_was_given(batch):
     spec = tf.TensorSpec([batch, *glow.config.image_shape], tf.float64)
     graph = tf.function(there_and_back, autograph=False).get_concrete_function(spec)
     assert [each.shape.as_list() for each in graph.outputs] == [spec.shape.as_list()] * 2
+
+
+@pytest.mark.parametrize(("batch", "direct"), [(1, False), (None, False), (8, True)])
+def test_the_cpus_own_convolution_never_meets_a_single_image(batch, direct):
+    glow = perturbed(n_levels=1)
+    spec = tf.TensorSpec([batch, *glow.config.image_shape], tf.float64)
+    graph = tf.function(glow.forward, autograph=False).get_concrete_function(spec).graph
+    assert ('"Conv2D"' in str(graph.as_graph_def())) == (direct and not tfops.on_gpu())
 
 
 def test_products_go_through_float64_where_a_gpu_is_visible(monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from tfglow.flags import parse_settings
-from tfglow.training.plan import GIB, forward_flops, make_plan
+from tfglow.training.plan import GIB, forward_flops, make_plan, streams_of_job
 from tfglow.training.samples import default_side
 
 pytestmark = pytest.mark.quick
@@ -47,8 +47,16 @@ def test_a_cpu_draws_smaller_grids_of_a_large_model():
     assert [default_side(faces, True), default_side(faces, False), default_side(clothes, False)] == [4, 1, 10]
 
 
-def test_each_core_takes_its_own_passes_of_a_narrow_model():
-    narrow, wide = (
-        make_plan(parse_settings(["--width", width]), 16, GIB * 20, False, 2) for width in ("64", "512")
-    )
-    assert [(each.streams, each.micro_batch) for each in (narrow, wide)] == [(2, 8), (1, 16)]
+@pytest.mark.parametrize(
+    ("width", "images", "cores", "streams", "micro_batch"),
+    [(64, 16, 2, 2, 8), (64, 128, 32, 32, 4), (64, 7, 2, 1, 7), (512, 16, 2, 2, 8), (512, 128, 32, 1, 32)],
+)
+def test_each_core_takes_its_own_passes_if_memory_allows(width, images, cores, streams, micro_batch):
+    made = make_plan(parse_settings(["--width", str(width)]), images, GIB * 20, False, cores)
+    assert (made.streams, made.micro_batch) == (streams, micro_batch)
+
+
+def test_a_resumed_batch_keeps_the_streams_that_the_threads_were_set_for():
+    settings = parse_settings(["--width", "64"])
+    streams = streams_of_job(settings, ranks=8, cores=4)
+    assert (streams, make_plan(settings, 8, GIB * 20, False, streams=streams).streams) == (4, 4)

@@ -1,6 +1,7 @@
 """Every variable that tfglow sets for MPI, NCCL, Horovod and TensorFlow. The user's own always win."""
 
 import os
+import platform
 import re
 import sys
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -36,6 +37,15 @@ def for_threads(cores: int) -> dict[str, str]:
         "TF_NUM_INTEROP_THREADS": str(min(cores, 2)),
         "OMP_NUM_THREADS": str(cores),
     }
+
+
+def for_streams(streams: int, cores: int) -> dict[str, str]:
+    """For a rank that runs this many passes side by side."""
+    wanted = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": str(streams)} if streams > 1 else {}
+    # On one thread oneDNN's kernels beat TensorFlow's own, which are the default on many processors.
+    if streams == cores and platform.machine() == "x86_64":
+        wanted["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    return wanted
 
 
 def for_horovod(on_gpu: bool, deterministic: bool) -> dict[str, str]:

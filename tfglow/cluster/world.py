@@ -128,6 +128,10 @@ class World:
     def set_defaults(self, wanted: Mapping[str, str]) -> None:
         self.say_defaults(defaults.apply(wanted))
 
+    def share_cores(self, streams: int) -> None:
+        """Before TensorFlow starts: set it up for this many passes side by side."""
+        self.set_defaults(defaults.for_streams(streams, self.cores))
+
     def say_defaults(self, fresh: Mapping[str, str]) -> None:
         if fresh:
             self.say("set: " + " ".join(f"{name}={value}" for name, value in fresh.items()))

@@ -18,7 +18,7 @@ GPU_PASS_LIMITS = (2**25, 256)
 
 def pass_size(config: ModelConfig) -> int:
     """How many images to take through the model at a time on this device."""
-    most_values, most_images = GPU_PASS_LIMITS if tf.config.get_visible_devices("GPU") else CPU_PASS_LIMITS
+    most_values, most_images = GPU_PASS_LIMITS if tfops.on_gpu() else CPU_PASS_LIMITS
     height, width, _ = config.image_shape
     return max(1, min(most_images, most_values // (height * width // 4 * config.width)))
 

@@ -13,7 +13,7 @@ from tfglow.config import Schedule, Settings
 from tfglow.data_loaders import Batch
 from tfglow.model import Glow
 from tfglow.training.optimizer import Optimizer
-from tfglow.training.plan import make_plan
+from tfglow.training.plan import make_plan, streams_of_job
 from tfglow.training.samples import Sampler, default_side
 from tfglow.training.step import Step, memory_advice
 from tfglow.training.validation import Validator
@@ -29,7 +29,8 @@ class Learner:
         config, on_gpu = settings.model_config(), collectives.has_gpu
         memory = min(team.allgather(_memory_to_plan_with(settings, collectives)))
         images = math.ceil(schedule.global_batch / team.size)
-        self.plan = plan = make_plan(settings, images, memory, on_gpu, team.cores)
+        streams = streams_of_job(settings, team.size, team.cores)
+        self.plan = plan = make_plan(settings, images, memory, on_gpu, streams=streams)
         with memory_advice("building the model", "a device with more memory"):
             self.glow = Glow(config, settings.seed)
             self.optimizer = Optimizer(self.glow.store.trained, settings, schedule.beta2(settings))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tfglow.config import ModelConfig, Settings
+from tfglow.config import ModelConfig, Schedule, Settings
 
 GIB = 2**30
 # More memory buys a CPU no speed, and a host's is shared with the page cache and other programs.
@@ -13,6 +13,7 @@ CPU_ACTIVATION_BYTES = 2 * GIB
 CPU_ROWS = 8192
 GPU_LEAST_ROWS = 16384
 NARROW_WIDTH = 128  # up to this, a product is too thin to share among threads
+STREAM_GRADIENT_BYTES = GIB  # for a wider model, in all its streams
 COPIES_OF_THE_WEIGHTS = 7  # themselves, two moments, the average; the gradient, its sum, and that reduced
 SAFE_SHARE = 0.6  # of the memory left after those, as the allocator fragments it
 
@@ -31,10 +32,15 @@ class Plan:
         return ", ".join(parts + ["bfloat16"] * self.bfloat16 + ["XLA"] * self.xla)
 
 
-def make_plan(settings: Settings, images: int, free_memory: float, on_gpu: bool, cores: int = 1) -> Plan:
-    """For a rank that takes `images` a step, and has `free_memory` bytes before the model is built."""
+def make_plan(
+    settings: Settings, images: int, free_memory: float, on_gpu: bool, cores: int = 1, streams: int = 0
+) -> Plan:
+    """For a rank that takes `images` a step, and has `free_memory` bytes before the model is built.
+
+    `streams` is for a process whose threads have been set for that many.
+    """
     config = settings.model_config()
-    streams = 1 if on_gpu else cpu_streams(settings, images, cores)
+    streams = 1 if on_gpu else streams or cpu_streams(settings, images, cores)
     budget = SAFE_SHARE * (free_memory - 4 * COPIES_OF_THE_WEIGHTS * _coupling_weights(config))
     budget = budget if on_gpu else min(budget, CPU_ACTIVATION_BYTES) / streams
     fitting = {store: int(budget // activation_bytes(config, store)) for store in (True, False)}
@@ -53,8 +59,15 @@ def make_plan(settings: Settings, images: int, free_memory: float, on_gpu: bool,
 
 
 def cpu_streams(settings: Settings, images: int, cores: int) -> int:
-    """A narrow model is faster when each core takes passes of its own. Its operations then get one thread."""
-    return cores if settings.width <= NARROW_WIDTH and images >= 4 * cores and settings.xla != "1" else 1
+    """Cores that take passes of their own never wait for each other. But each holds a whole gradient."""
+    affordable = 4 * cores * _coupling_weights(settings.model_config()) <= STREAM_GRADIENT_BYTES
+    suits = settings.width <= NARROW_WIDTH or affordable
+    return cores if suits and images >= 4 * cores and settings.xla != "1" else 1
+
+
+def streams_of_job(settings: Settings, ranks: int, cores: int) -> int:
+    """From the flags alone, since threads are set before a checkpoint can tell its batch."""
+    return cpu_streams(settings, math.ceil(Schedule.plan(settings, ranks).global_batch / ranks), cores)
 
 
 def even_passes(images: int, most: int) -> tuple[int, int]:

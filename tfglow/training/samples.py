@@ -34,6 +34,7 @@ def default_side(config: ModelConfig, on_gpu: bool) -> int:
 class Sampler:
     def __init__(self, glow: Glow, seed: int, pass_size: int, plan: Plan, team: Team) -> None:
         self._glow, self._seed, self._team = glow, seed, team
+        self._sizes = [math.prod(shape) for shape in glow.latent_shapes]
         self._decode = Forward(self._graph, pass_size, plan, "sampling")
 
     def grids(self, side: int) -> Grids:
@@ -56,17 +57,15 @@ class Sampler:
 
         def inputs(part: range) -> list[np.ndarray]:
             grids, cells = np.divmod(part, side * side)
-            generators = [np.random.default_rng([self._seed, cell]) for cell in cells]
-            temperatures = np.array(TEMPERATURES, np.float32)[grids, None, None, None]
-            latents = [
-                temperatures * np.stack([each.standard_normal(shape, np.float32) for each in generators])
-                for shape in self._glow.latent_shapes
-            ]
-            return [cells % side % max(1, self._glow.config.n_classes), *latents]
+            generators = (np.random.default_rng([self._seed, cell]) for cell in cells)
+            noise = np.stack([each.standard_normal(sum(self._sizes), np.float32) for each in generators])
+            noise *= np.array(TEMPERATURES, np.float32)[grids, None]
+            return [cells % side % max(1, self._glow.config.n_classes), noise]
 
         return self._decode.over(places, inputs)
 
-    def _graph(self, labels: tf.Tensor, *latents: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        x = self._glow.inverse(latents, labels)
+    def _graph(self, labels: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        levels = zip(tf.split(noise, self._sizes, axis=1), self._glow.latent_shapes, strict=True)
+        x = self._glow.inverse([tf.reshape(rows, [-1, *shape]) for rows, shape in levels], labels)
         overflows = tf.math.count_nonzero(~tf.math.is_finite(x), [1, 2, 3])
         return tfops.quantize(x, self._glow.config.n_bits), overflows

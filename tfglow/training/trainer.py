@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 import psutil
-import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from tfglow import tfops
 from tfglow.cluster import gpus
 from tfglow.config import Schedule, Settings
 from tfglow.data_loaders import Batch
@@ -71,9 +71,7 @@ class Trainer:
         return outcome.losses["loss"]
 
     def _new_step(self, images: int) -> Step:
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        on_gpu = tfops.on_gpu()
         known = [gpu.free_memory for gpu in gpus.visible_gpus() if gpu.total_memory] if on_gpu else []
-        plan = make_plan(
-            self._settings, images, known[0] if known else psutil.virtual_memory().available, on_gpu
-        )
-        return Step(self._glow.module, self._optimizer, plan)
+        memory = known[0] if known else psutil.virtual_memory().available
+        return Step(self._glow.module, self._optimizer, make_plan(self._settings, images, memory, on_gpu))
