@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tfglow.runtime import cache_dir
+from tfglow.whole_files import replacing
 
 VERSION = 1
 
@@ -49,13 +49,10 @@ def load_arrays(place: Path, made_from: str) -> dict[str, np.ndarray] | None:
 
 def save_arrays(place: Path, made_from: str, arrays: Mapping[str, np.ndarray]) -> bool:
     """Keep arrays if the cache can be written: a full or read-only one only costs time."""
-    partial = place.with_name(f".{uuid.uuid4().hex}.npz")
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(partial, made_from=made_from, **arrays)  # type: ignore[arg-type]
-        partial.replace(place.with_suffix(".npz"))
+        with replacing(place.with_suffix(".npz")) as partial, partial.open("wb") as file:
+            np.savez(file, made_from=made_from, **arrays)  # type: ignore[arg-type]
     except OSError:
-        with suppress(OSError):
-            partial.unlink()
         return False
     return True

@@ -44,9 +44,9 @@ class ArraySplit:
 
     def read(self, indices: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         images = self.images[indices]
-        return images if images.shape[1] == self.side else pad(images, self.side, self.side), self.labels[
-            indices
-        ]
+        if images.shape[1] != self.side:
+            images = pad(images, self.side, self.side)
+        return images, self.labels[indices]
 
     def attributes(self, indices: np.ndarray) -> None:
         return None

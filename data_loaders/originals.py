@@ -134,14 +134,10 @@ class _ArraysOnly(pickle.Unpickler):
     """A pickle can call any function. This one may only build arrays."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_array = module.split(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        )
+        array_builders = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+        is_array = module.split(".")[0] == "numpy" and name in array_builders
         if not is_array and (module, name) != ("_codecs", "encode"):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return super().find_class(
-            module.replace("numpy.core", "numpy._core") if np.__version__ >= "2" else module, name
-        )
+        if np.__version__ >= "2":
+            module = module.replace("numpy.core", "numpy._core")
+        return super().find_class(module, name)

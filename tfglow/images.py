@@ -5,7 +5,6 @@ import io
 import math
 import os
 import unicodedata
-import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tfglow.errors import DataError, UsageError
+from tfglow.whole_files import replacing
 
 Shape = tuple[int, int, int]
 Picture = str | os.PathLike[str] | bytes | Image.Image
@@ -152,13 +152,13 @@ def write_picture(path: str | os.PathLike[str], image: np.ndarray) -> None:
     kind = Image.registered_extensions().get(path.suffix.lower())
     if kind not in Image.SAVE:
         raise UsageError(f"{path} is not the name of a picture", fix="End it in .png or .jpg.")
-    shown = image[..., :3] if image.shape[-1] >= 3 else image[..., 0]
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        Image.fromarray(shown).save(partial, kind)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial:
+        Image.fromarray(displayable(image)).save(partial, kind)
+
+
+def displayable(image: np.ndarray) -> np.ndarray:
+    """RGB `[H,W,3]` or grey `[H,W]`, whatever the number of channels."""
+    return image[..., :3] if image.shape[-1] >= 3 else image[..., 0]
 
 
 def _resize_rows(images: np.ndarray, count: int) -> np.ndarray:

@@ -31,7 +31,6 @@ def outcome_of(request, tmp_path_factory):
     mine = [item for item in request.session.items if getattr(item, "module", None) is request.module]
     cases = [item.callspec.params.get("case") for item in mine if hasattr(item, "callspec")]
     pool = ThreadPoolExecutor(AT_A_TIME)
-    shared_out = "PYTEST_XDIST_WORKER" in os.environ  # then a worker does not know which cases are its own
-    futures = {} if shared_out else {case: submit(case) for case in cases if case and not case.skip}
-    yield lambda case: (futures.get(case) or submit(case)).result()
+    futures = {case: submit(case) for case in cases if case and not case.skip}
+    yield lambda case: futures[case].result()
     pool.shutdown(cancel_futures=True)

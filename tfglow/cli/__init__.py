@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tfglow import __version__
 from tfglow.cluster import exit_with
+from tfglow.cluster.watch import EXIT_INTERRUPTED
 from tfglow.errors import TfglowError, UsageError
 from tfglow.flags import Parser, did_you_mean
 from tfglow.runtime import claim_process
@@ -36,7 +37,6 @@ COMMANDS = {
     "demo": "serve a web page with sliders",
     "bench": "measure images/s, memory and start-up for some training flags",
 }
-EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
 
 

@@ -34,10 +34,8 @@ def load(placement: Placement, need_horovod: bool = True) -> Any:
     except (ImportError, RuntimeError) as error:
         raise UsageError("mpi4py cannot load an MPI library", str(error), fix=INSTALL_HOROVOD) from error
     wired = any(name.startswith("PMI") for name in os.environ)
-    if (placement.launcher == SRUN and not wired) or (placement.launcher, MPI.get_vendor()[0]) == (
-        HYDRA,
-        "Open MPI",
-    ):
+    mismatched = placement.launcher == HYDRA and MPI.get_vendor()[0] == "Open MPI"
+    if mismatched or (placement.launcher == SRUN and not wired):
         raise foreign_launcher(MPI, placement)  # now, since starting could abort the process
     return MPI
 

@@ -45,13 +45,8 @@ def identify(words: Sequence[str], seconds: float) -> Mpiexec:
         raise ClusterError(summary, fix="Check that this MPI works, and that its storage answers.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be run: {error.strerror}", fix="Reinstall that MPI.") from None
-    family = (
-        OPEN_MPI
-        if re.search("Open ?(MPI|RTE)", answer)
-        else MPICH
-        if re.search("HYDRA|Intel", answer)
-        else ""
-    )
+    signs = {OPEN_MPI: "Open ?(MPI|RTE)", MPICH: "HYDRA|Intel"}
+    family = next((name for name, sign in signs.items() if re.search(sign, answer)), "")
     version = re.search(r"\d+\.\d+[.\d]*", answer.replace(path, ""))
     return Mpiexec([path, *words[1:]], family, version[0] if version else "")
 

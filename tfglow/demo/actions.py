@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfglow.images import grid, read_picture
+from tfglow.images import displayable, grid, read_picture
 from tfglow.inference import Attributes, LoadedGlow, editing
 from tfglow.inference.faults import naming
-from tfglow.inference.outputs import displayable, enlarge
+from tfglow.inference.outputs import enlarge
 
 MOST_UPLOAD_MB = 25
 SHOWN_PIXELS = 256  # pictures are enlarged to about this, so that browsers do not blur them

@@ -2,7 +2,6 @@
 
 import os
 import re
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 from tfglow.errors import UsageError
-from tfglow.images import SUFFIXES, grid, write_picture
+from tfglow.images import SUFFIXES, displayable, grid, write_picture
 from tfglow.progress import Progress
+from tfglow.whole_files import replacing
 
 MOST_PIXELS_IN_ONE_FILE = 2**27
 SHORTEST_FRAME_MS = 20  # browsers slow shorter ones down to 100
@@ -62,15 +62,11 @@ def write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """A temporary name, which becomes `path` if the block succeeds."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """`replacing`, with the folder made and failures explained."""
     with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as partial:
             yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -136,11 +132,6 @@ class PictureOutput:
 def enlarge(image: np.ndarray, zoom: int) -> np.ndarray:
     """Make each pixel a square of `zoom` by `zoom`."""
     return image if zoom == 1 else image.repeat(zoom, axis=0).repeat(zoom, axis=1)
-
-
-def displayable(image: np.ndarray) -> np.ndarray:
-    """RGB `[H,W,3]` or grey `[H,W]`, whatever the number of channels."""
-    return image[..., :3] if image.shape[-1] >= 3 else image[..., 0]
 
 
 def numbered(batches: Iterable[np.ndarray], title: str, total: int) -> Iterator[tuple[str, np.ndarray]]:

@@ -50,9 +50,8 @@ def write_histogram(path: Path, scores: Scores, groups: Sequence[str], n_bits: i
     for text in figure.legend(bars, list(map(_printable, names)), loc="outside right upper").get_texts():
         text.set_parse_math(False)
     with writing(path) as partial, warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing"
-        )  # a folder's name in a script that the font lacks
+        # A folder's name may be in a script that the font lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(partial, format=path.suffix[1:].lower())
 
 

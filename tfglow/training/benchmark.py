@@ -4,7 +4,6 @@ import itertools
 import math
 import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -87,4 +86,4 @@ def _timed(work: Callable[[], object], times: int) -> list[float]:
 def _peak_memory(on_gpu: bool) -> int:
     if on_gpu:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

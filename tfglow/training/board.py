@@ -3,16 +3,16 @@
 import io
 import os
 import re
-import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import google_crc32c
 import numpy as np
 from PIL import Image
 
+from tfglow.data_loaders.records import FOOTER, HEADER, BadRecord, checksum, frame, payload_length
 from tfglow.runtime import start_tensorflow
 
 NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.tfglow")
@@ -59,7 +59,7 @@ class Board:
             self._started = True
         with self.path.open("ab") as file:
             for event in events:
-                file.write(_framed(self._event(wall_time=time.time(), **event).SerializeToString()))
+                file.write(frame(self._event(wall_time=time.time(), **event).SerializeToString()))
 
     def _cut(self, path: Path, step: int) -> bool:
         """Drop what follows `step`. Returns whether any figure is left."""
@@ -87,20 +87,11 @@ def _image(picture: np.ndarray) -> dict[str, Any]:
     return {"height": height, "width": width, "colorspace": channels, "encoded_image_string": png.getvalue()}
 
 
-def _framed(record: bytes) -> bytes:
-    length = struct.pack("<Q", len(record))
-    return length + _masked_crc(length) + record + _masked_crc(record)
-
-
 def _records(file: BinaryIO) -> Iterator[bytes]:
     """The records up to the end, or up to one that a crash has torn."""
-    while (header := file.read(12))[8:] == _masked_crc(header[:8]):
-        record = file.read(struct.unpack("<Q", header[:8])[0])
-        if file.read(4) != _masked_crc(record):
-            return
-        yield record
-
-
-def _masked_crc(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    with suppress(BadRecord):
+        while True:
+            record = file.read(payload_length(file.read(HEADER.size)))
+            if file.read(FOOTER.size) != FOOTER.pack(checksum(record)):
+                return
+            yield record

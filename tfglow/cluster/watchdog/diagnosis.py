@@ -142,9 +142,8 @@ def _blame(scene: Scene, local_size: int) -> tuple[str, list[str]]:
         return f"{names} stopped answering {me.host} while the job was {me.doing}", likely
     if scene.stuck:
         first = scene.stuck[0]
-        return f"{scene.name(scene.stuck)} stopped making progress while {first.doing}", causes.of_stall(
-            first
-        )
+        names = scene.name(scene.stuck)
+        return f"{names} stopped making progress while {first.doing}", causes.of_stall(first)
     if scene.silent and local_size == scene.size:
         return f"{name_ranks(scene.silent, dict.fromkeys(scene.silent, me.host))} never joined", causes.ABSENT
     if not scene.joined and me.detail == STARTING_MPI:
