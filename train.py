@@ -18,7 +18,7 @@ from tfglow.config import Scope, Settings
 from tfglow.data_loaders import Batch, Dataset, check_data, open_data, prefetch
 from tfglow.errors import EXIT_STOPPED, DivergedError, TfglowError, UsageError
 from tfglow.flags import parse_settings
-from tfglow.progress import Progress, tell
+from tfglow.progress import Progress, per_second, tell
 from tfglow.runtime import claim_process
 from tfglow.team import Phase, share
 from tfglow.training.plan import streams_of_job
@@ -150,7 +150,7 @@ class Training:
                 self._record(outcome, lr, seconds, data_wait)
                 profiler.step_done()
                 bits, rate = outcome.losses["bits_x"], batch / seconds
-                note = f"epoch {tally.epoch}, {bits:.3f} bits/dim (train), {rate:.1f} images/s"
+                note = f"epoch {tally.epoch}, {bits:.3f} bits/dim (train), {per_second(rate, 'images')}"
                 progress.advance(1, note, urgent=settings.verbose or tally.step == first + 1)
                 self._watch_for_divergence(outcome)
                 yield outcome

@@ -43,7 +43,7 @@ class Progress:
         out_of = f"/{self._total}" if self._total else ""
         parts = [f"{self._done}{out_of} {self._unit}"]
         if note or rate:
-            parts.append(note or f"{rate:.1f} {self._unit}/s")
+            parts.append(note or per_second(rate, self._unit))
         if self._total and rate:
             parts.append(f"{duration((self._total - self._done) / rate)} left")
         return f"{self._title}: {', '.join(parts)}"
@@ -54,6 +54,11 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def per_second(rate: float, unit: str) -> str:
+    """A rate that stays readable when it is small."""
+    return f"{rate:{'.1f' if rate >= 1 else '.2g'}} {unit}/s"
 
 
 def duration(seconds: float) -> str:

@@ -45,6 +45,7 @@ def for_streams(streams: int, cores: int) -> dict[str, str]:
     # On one thread oneDNN's kernels beat TensorFlow's own, which are the default on many processors.
     if streams == cores and platform.machine() == "x86_64":
         wanted["TF_ENABLE_ONEDNN_OPTS"] = "1"
+        wanted["TF_ONEDNN_USE_SYSTEM_ALLOCATOR"] = "1"  # its own never gives memory back
     return wanted
 
 
