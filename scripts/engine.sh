@@ -71,6 +71,8 @@ in_image() {
     (($#)) || read -ra command <<<"$(image_setting '{{range .Docker.Config.Cmd}}{{.}} {{end}}')"
     buildah inspect --type container "$image-container" >/dev/null 2>&1 ||
         buildah from --quiet --pull-never --name "$image-container" "$image" >/dev/null
+    # Or buildah may mount the image's own empty volumes in place of ours.
+    buildah config --volume /data- --volume /logs- "$image-container"
     unshare --net sh -c 'ip link set lo up && exec "$@"' sh \
         buildah run "${options[@]}" "$image-container" -- "${entrypoint[@]}" "${command[@]}"
 }

@@ -52,7 +52,7 @@ require_apt() {
 # A run of a few seconds, on made-up pictures.
 # shellcheck disable=SC2034
 tiny_run=(--problem synthetic --image_size 16 --anchor_size 16 --n_levels 2 --width 16 --depth 2
-    --n_batch_init 32 --n_test 16 --n_train 160 --epochs_warmup 1 --log_steps 1)
+    --n_batch_init 32 --n_test 16 --n_train 1280 --epochs_warmup 0.125 --log_steps 1)
 
 # expect STATUS PATTERN COMMAND...: fails unless the command ends with that status and prints the pattern.
 expect() {

@@ -42,13 +42,15 @@ os.mkdir("/data/pictures")
 for n, pixels in enumerate(numpy.random.default_rng(0).integers(0, 256, (200, 32, 32, 3), "uint8")):
     PIL.Image.fromarray(pixels).save(f"/data/pictures/{n}.png")'
     expect 0 . in_image tfglow convert /data/pictures /data/shards --image_size 32
+    [[ -d $work/data/shards ]] || fail "the shards are not on the mounted volume"
     expect 0 '4 ranks' in_image mpiexec -n 4 python train.py --problem celeba --data_dir /data/shards \
         "${small[@]}" --max_steps 3 --logdir /logs/four
 }
 
 check_stop_saves() {
     local job status=0
-    in_image mpiexec -n 2 python train.py "${tiny_run[@]}" --logdir /logs/stopped >"$work/stopped.log" 2>&1 &
+    in_image mpiexec -n 2 python train.py "${tiny_run[@]}" --n_train 50000 --logdir /logs/stopped \
+        >"$work/stopped.log" 2>&1 &
     job=$!
     until [[ -s $work/logs/stopped/metrics.jsonl ]]; do
         kill -0 "$job" 2>/dev/null || fail "the run ended before it was stopped" "$(cat "$work/stopped.log")"

@@ -66,3 +66,17 @@ def test_the_average_is_lent_and_taken_back():
     with optimizer.averaged():
         np.testing.assert_array_equal(optimizer.weights["w"], before[3])
     np.testing.assert_array_equal(state(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("rule", "beta2", "warned"),
+    [("adamax", 1 - 1 / 10, False), ("adamax", 0.85, True), ("adam", 0.85, False), ("adam", 0.5, True)],
+)
+def test_a_rule_whose_steps_can_grow_without_bound_is_warned_of(rule, beta2, warned):
+    optimizer = Optimizer({"w": tf.Variable(START, dtype=tf.float32)}, Settings(optimizer=rule), beta2)
+    take(optimizer, [1, 1, 1])
+    for _ in range(50):  # as when a unit has gone quiet
+        before = state(optimizer)[0]
+        take(optimizer, [0, 0, 0])
+    assert (abs(state(optimizer)[0] - before).max() > LR) == warned
+    assert ("--polyak_epochs" in optimizer.instability()) == warned

@@ -34,6 +34,7 @@ class Learner:
         with memory_advice("building the model", "a device with more memory"):
             self.glow = Glow(config, settings.seed)
             self.optimizer = Optimizer(self.glow.store.trained, settings, schedule.beta2(settings))
+        team.warn(self.optimizer.instability())
         self.step = Step(self.glow, self.optimizer, plan, collectives)
         pass_size = settings.real_batch(settings.n_batch_test)
         self.validator = Validator(self.glow, pass_size, plan, team)

@@ -27,6 +27,16 @@ class Optimizer:
         self.average = {name: tf.Variable(weight, trainable=False) for name, weight in weights.items()}
         self.updates = 0  # skipped steps do not count
 
+    def instability(self) -> str:
+        """A warning if the divisor fades faster than the momentum: their ratio, the step, has no bound."""
+        fading = self.beta2 if self.settings.optimizer == "adamax" else math.sqrt(self.beta2)
+        if fading >= self.settings.beta1:
+            return ""
+        return (
+            f"an epoch has so few steps that beta2 is {self.beta2:.2f}, against --beta1 "
+            f"{self.settings.beta1:g}, so training may diverge. Raise --n_train or --polyak_epochs."
+        )
+
     def step_size(self, lr: float) -> float:
         """The next update's rate, corrected for moments that started at zero. Adamax keeps Adam's root."""
         t = self.updates + 1
