@@ -26,6 +26,8 @@ from tfglow.team import Team
 CLASSICS = ("mnist", "fashion_mnist", "cifar10")
 _NAME = re.compile(r"[A-Za-z]\w*(/[\w.+-]+)?(:[0-9*.]+)?", re.ASCII)
 _WORKER = Path(__file__).with_name("tfds_worker.py")
+# Newer ones need protobuf 5 without saying so, and TensorFlow 2.17 holds it at 4.
+_OLDER_METADATA = "With TensorFlow 2.17, run: pip install 'tensorflow-metadata<1.17'"
 _NO_DEVICES_NO_CLOUD = {"CUDA_VISIBLE_DEVICES": "", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
@@ -205,7 +207,8 @@ def _failure(message: dict[str, str], request: dict[str, Any]) -> DataError:
         fix = f"{reason} The names are at https://www.tensorflow.org/datasets/catalog.".strip()
         return DataError(f"tensorflow-datasets has no dataset named {name}", fix=fix)
     if message["failure"] != "download":
-        return DataError(f"tensorflow-datasets cannot provide {name}", reason)
+        fix = _OLDER_METADATA if "runtime_version" in reason else ""
+        return DataError(f"tensorflow-datasets cannot provide {name}", reason, fix=fix)
     files = "its four .gz files" if name.endswith("mnist") else message["url"].rpartition("/")[2]
     where = f"in {request['manual']}" if request["manual"] else "in a folder, and give that as --data_dir"
     debian = " (apt install dataset-fashion-mnist)" if name == "fashion_mnist" else ""

@@ -1,12 +1,14 @@
 """Deadlines, diagnoses and the channel, apart from any job. tests/cluster/matrix.py has them together."""
 
 import asyncio
+import os
 
 import pytest
 
 from tfglow.cluster.watchdog.activity import Activity, Report, is_hang
 from tfglow.cluster.watchdog.channel import Channel
-from tfglow.cluster.watchdog.diagnosis import Scene, conclude
+from tfglow.cluster.watchdog.diagnosis import Scene, conclude, describe_wait
+from tfglow.cluster.watchdog.ward import Ward
 
 pytestmark = pytest.mark.quick
 IN_GRAPH = (
@@ -74,6 +76,21 @@ def test_what_counts_as_a_hang():
 def diagnose(*facts):
     found = reports(*facts)
     return conclude(Scene(found, 0, len(found), {rank: each.host for rank, each in found.items()}))
+
+
+def test_a_rank_that_froze_inside_a_wait_is_still_the_one_waited_for():
+    waiting = dict(phase="STEPPING", waiting=True)
+    scene = Scene(reports(waiting, waiting | {"state": "stopped"}), 0, 2, {0: "n0", 1: "n1"})
+    assert "still waiting for rank 1 on n1: stopped" in describe_wait(scene)
+
+
+def test_a_crash_is_remembered_though_the_process_has_not_gone_yet(monkeypatch):
+    reader, writer = os.pipe()
+    with open(reader, "rb"), open(writer, "wb", buffering=0) as crashing:
+        ward = Ward(os.getppid(), reader)
+        monkeypatch.setattr(ward, "send", lambda *signals: None)
+        crashing.write(b"Fatal Python error: Segmentation fault\n")
+        assert all("Segmentation fault" in asyncio.run(ward.stacks(wake=True)) for _ in range(2))
 
 
 def test_a_first_allreduce_through_nccl_that_never_returns():

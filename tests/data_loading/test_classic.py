@@ -88,8 +88,7 @@ def test_augmentation_is_the_affine_map_that_keras_applied(function):
         rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
         matrix = rotation @ [[1, -np.sin(shear)], [0, np.cos(shear)]] @ np.diag(1 + 0.1 * more[2:4])
         offset = 15.5 + rotation @ (3.2 * draw[:2]) - matrix @ [15.5, 15.5]
-        planes = [
-            ndimage.affine_transform(p, matrix, offset, order=1, mode="nearest") for p in image.T.mT * 1.0
-        ]
+        channels = np.moveaxis(image, -1, 0) * 1.0
+        planes = [ndimage.affine_transform(p, matrix, offset, order=1, mode="nearest") for p in channels]
         expected = np.stack(planes, axis=-1)[:, :: -1 if more[4] < 0 else 1]
         np.testing.assert_allclose(result, expected - 0.5, atol=0.51)

@@ -130,3 +130,11 @@ def test_a_server_that_never_answers_is_given_up(monkeypatch):
 def test_wrong_names_are_refused():
     assert "cifar100" in refusal(opened, "tfds:cifar1000")
     assert "not the name of a dataset" in refusal(opened, "tfds:somewhere:else")
+
+
+def test_a_metadata_package_too_new_for_protobuf_gets_its_fix(tmp_path, monkeypatch):
+    broken = tmp_path / "packages" / "tensorflow_metadata"
+    broken.mkdir(parents=True)
+    (broken / "__init__.py").write_text("raise ImportError(\"cannot import name 'runtime_version'\")")
+    monkeypatch.setenv("PYTHONPATH", str(broken.parent), prepend=os.pathsep)
+    assert "pip install 'tensorflow-metadata<1.17'" in refusal(opened, "cifar10")

@@ -66,7 +66,9 @@ def test_inference_writes_flat_latents_and_the_decoded_images(conditional_model,
     images, labels, _ = dataset.validation_batch(range(70))
     assert_array_equal(np.load(tmp_path / "logs" / "x.npy"), images & 0xF8, strict=True)
     z = np.load(tmp_path / "logs" / "z.npy")
-    assert_allclose(z, conditional.flatten(conditional.encode(images, labels)), atol=1e-5, strict=True)
+    expected = conditional.flatten(conditional.encode(images, labels))
+    assert (z.shape, z.dtype) == (expected.shape, expected.dtype)
+    assert_allclose(z, expected, atol=1e-5)
 
     larger = dataclasses.replace(settings, image_size=Size(16, 16))
     with pytest.raises(UsageError, match="--image_size 8x8"):

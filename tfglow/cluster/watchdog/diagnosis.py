@@ -10,6 +10,7 @@ from tfglow.cluster.agreement import MOST_GROUPS, Failure, merge_failures, name_
 from tfglow.cluster.watch import EXIT_INTERRUPTED, STARTING_MPI
 from tfglow.cluster.watchdog import causes
 from tfglow.cluster.watchdog.activity import Report
+from tfglow.cluster.watchdog.ward import CRASH
 from tfglow.errors import EXIT_CLUSTER_FAULT, EXIT_STOPPED, ClusterError
 from tfglow.team import Phase
 
@@ -102,7 +103,7 @@ def _stopped(report: Report) -> Ending:
 
 
 def _died(scene: Scene, dead: Report) -> Ending:
-    crash = re.search(r"Fatal Python error: (.*)", dead.stack)
+    crash = CRASH.search(dead.stack)
     if scene.size == 1 and not (crash or dead.out_of_memory):
         return Ending(EXIT_CLUSTER_FAULT, "")  # whoever killed a lone process knows it
     how = f"crashed ({crash[1]})" if crash else "was killed" if dead.stop_signal else "died"
@@ -206,7 +207,8 @@ def _ending(scene: Scene, error: Exception, keep: bool = True) -> Ending:
 def describe_wait(scene: Scene) -> str:
     """What a long wait is for."""
     me = scene.me
-    working = [report for report in scene.reports.values() if report is not me and not report.waiting]
+    others = [report for report in scene.reports.values() if report is not me]
+    working = [report for report in others if not report.waiting or report.state == "stopped"]
     behind = [r for r in working if me.waiting or r.state != "running" or r.phase != me.phase]
     if behind:
         what = "stopped" if behind[0].state == "stopped" else behind[0].doing

@@ -18,6 +18,7 @@ STATES = {
     psutil.STATUS_TRACING_STOP: "stopped",
     psutil.STATUS_DISK_SLEEP: "blocked",
 }
+CRASH = re.compile(r"Fatal Python error: (.*)")  # as faulthandler writes it
 SECONDS_TO_EXIT, SECONDS_FOR_THE_GIL = 2.0, 10.0
 LEAST_BUSY_SHARE = 0.04  # of one core
 
@@ -74,7 +75,8 @@ class Ward:
         """Every Python thread's stack. A stopped process must be woken for an instant to write them."""
         stopped = self.state() == "stopped"
         self.read_stacks()
-        if self.gone or (stopped and not wake):
+        # A crashed process closes its link some time before it is gone.
+        if self.gone or CRASH.search(self.last_words) or (stopped and not wake):
             return self.last_words
         self.last_words = ""
         self.send(STACK_SIGNAL, *[signal.SIGCONT] * stopped)
@@ -82,7 +84,9 @@ class Ward:
             await asyncio.sleep(0.03)
             await until(lambda: not self.read_stacks(), 0.2)
         self.send(*[signal.SIGSTOP] * stopped)
-        stacks, self.last_words = self.last_words, ""
+        stacks = self.last_words
+        if not CRASH.search(stacks):
+            self.last_words = ""
         return stacks
 
     async def end(self, status: int) -> None:
