@@ -1,4 +1,4 @@
-"""Time and memory to save and resume a checkpoint of the face model's size, against a plain write.
+"""Time and memory to save and resume a checkpoint larger than the face model's, against a plain write.
 
     [mpiexec -n 2] python benchmarks/checkpoint_cost.py FOLDER [--weights 210e6]
 
