@@ -2,7 +2,8 @@
 
 Each layer is a tuple of its weights. `forward` maps towards the latents and also returns the
 log-determinant of its Jacobian; `inverse` undoes it. A level stacks the weights of its steps along a first
-axis, so that one loop runs them all. Weights have the names and shapes of the 2018 program.
+axis, so that one loop runs them all. Weights have the names and shapes of the 2018 program. The layers that
+options add from other papers are in tfglow/later_layers.py.
 """
 
 import math
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfglow import step_loop, tfops, weights
-from tfglow.config import ModelConfig, Permutation
+from tfglow import later_layers, step_loop, tfops, weights
+from tfglow.config import CLASS_GRID, USUAL_SCALE_BOUND, ModelConfig, Permutation
 from tfglow.errors import UsageError
 from tfglow.host import require_memory
 from tfglow.tfops import Activation, Compute, Evaluate, Factors, Tensor
@@ -84,7 +85,7 @@ class UniformDequantization(NamedTuple):
 
     n_bits: int
 
-    def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, noise: Tensor, compute: Compute | None = None) -> tuple[Tensor, Tensor]:
         """Return the flow's input x, and this layer's term of the bound, -log q(x | images), in nats."""
         x = tfops.dequantize(images, noise, self.n_bits)
         return x, self.log_volume(x)
@@ -199,12 +200,15 @@ class AffineCoupling(NamedTuple):
         return tfops.join(given, changed / tf.sigmoid(gate + GATE_OFFSET) - shift)
 
 
+Coupling = AdditiveCoupling | AffineCoupling | later_layers.BoundedCoupling | later_layers.MixtureCoupling
+
+
 class FlowStep(NamedTuple):
     """One step of flow (figure 2a)."""
 
     actnorm: ActNorm
     mix: InvertibleConv1x1
-    coupling: AdditiveCoupling | AffineCoupling
+    coupling: Coupling
 
     def forward(self, z: Tensor, nn: Evaluate = tfops.evaluate) -> tuple[Tensor, Tensor]:
         z, from_actnorm = self.actnorm.forward(z)
@@ -228,11 +232,16 @@ class Gaussian(NamedTuple):
     def inverse(self, latent: Tensor) -> Tensor:
         return self.mean + latent * tf.exp(self.log_std)
 
+    def within(self, bound: float) -> "Gaussian":
+        """Return the prior with its log-deviation held within a bound, unless that is 0."""
+        return self._replace(log_std=later_layers.soft_clamp(self.log_std, bound)) if bound else self
+
 
 class Split(NamedTuple):
     """Sets half of the channels aside as a latent, whose prior the other half predicts (figure 2b)."""
 
     predictor: Linear
+    scale_bound: float = 0.0
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         kept, aside = tfops.halves(z)
@@ -242,7 +251,7 @@ class Split(NamedTuple):
         return tfops.join(kept, self.prior(kept).inverse(latent))
 
     def prior(self, kept: Tensor) -> Gaussian:
-        return Gaussian(*tfops.evens_and_odds(self.predictor.convolve(kept)))
+        return Gaussian(*tfops.evens_and_odds(self.predictor.convolve(kept))).within(self.scale_bound)
 
 
 class Level:
@@ -253,8 +262,7 @@ class Level:
         self.depth = config.depth
         self.actnorm = _new_actnorm(store, name, config.depth, channels)
         self.mixer = _new_permutation(store, name, config, channels)
-        network = _new_network(store, name, config, channels)
-        self.coupling = AffineCoupling(network) if config.affine else AdditiveCoupling(network)
+        self.coupling = _new_coupling(_new_network(store, name, config, channels), config)
 
     def steps(self, factors: Factors | None = None) -> FlowStep:
         """Return all the steps, stacked."""
@@ -325,13 +333,13 @@ class Glow(tf.Module):
         require_memory(4 * config.estimate_weights(), "the weights", "Use a smaller width or depth.")
         self.config = config
         self.store = store = Weights(seed, dtype)
-        self.dequantization = UniformDequantization(config.n_bits)
         levels, splits, shapes = [], [], []
         for index, (height, width, channels) in enumerate(config.level_shapes()):
             network_cost(config, height, width, channels)  # which refuses a network that cannot be replayed
             levels.append(Level(store, f"model/{index}", config, channels))
             if index < config.n_levels - 1:
-                splits.append(Split(_new_conv(store, f"model/pool{index}/conv", channels // 2, channels)))
+                predictor = _new_conv(store, f"model/pool{index}/conv", channels // 2, channels)
+                splits.append(Split(predictor, config.scale_bound))
                 channels //= 2
             shapes.append((height, width, channels))
         self.levels, self.splits, self.latent_shapes = levels, splits, shapes
@@ -341,6 +349,10 @@ class Glow(tf.Module):
         self.class_embedding = _new_dense(store, "model/prior/y_emb", classes, both) if classes else None
         classifies = classes and config.weight_y > 0
         self.classifier = _new_dense(store, "model/classifier", channels, classes) if classifies else None
+        self.uniform = UniformDequantization(config.n_bits)
+        self.dequantization = _new_dequantization(store, config, self.uniform)
+        self.logit = later_layers.Logit(config.logit) if config.logit else None
+        self.class_context = _new_class_context(store, config) if config.class_channels else None
         leaves = tf.nest.flatten([level.mixer for level in levels])
         self._factor_cache = weights.Cached(self.factorize, [leaf for leaf in leaves if tf.is_tensor(leaf)])
 
@@ -352,7 +364,7 @@ class Glow(tf.Module):
         context: Tensor | None = None,
     ) -> tuple[list[Tensor], Tensor]:
         """Return the latents, standardised by their priors and finest first, and the log-determinant."""
-        state = self._to_the_top(self._entering(x, 0.0, context), labels, compute or Compute())
+        state = self._to_the_top(self._entering(x, 0.0, context, labels), labels, compute or Compute())
         return list(state.latents), state.log_det
 
     def inverse(
@@ -365,12 +377,12 @@ class Glow(tf.Module):
         """Return the images whose standardised latents these are."""
         if len(latents) != len(self.levels):
             raise UsageError(f"the model has {len(self.levels)} latents, not {len(latents)}")
-        compute, context = compute or Compute(), self._checked_context(context)
+        compute, context = compute or Compute(), self._whole_context(context, labels)
         *finer, top = map(self._checked, latents, self.latent_shapes)
         z = self.levels[-1].inverse(self.top_prior(labels).inverse(top), compute, context)
         for level, split, latent in reversed(list(zip(self.levels, self.splits, finer, strict=False))):
             z = level.inverse(split.inverse(z, latent), compute, context)
-        return z
+        return z if self.logit is None else self.logit.inverse(z)
 
     def log_prob(self, x: Tensor, labels: Tensor | None = None, context: Tensor | None = None) -> Tensor:
         """Return the log-density of each image, in nats."""
@@ -385,8 +397,8 @@ class Glow(tf.Module):
     ) -> Losses:
         """Return the losses of float images that have been dequantised uniformly."""
         x = self._checked(x, self.config.image_shape)
-        log_volume = UniformDequantization(self.config.n_bits).log_volume(x)
-        return self.finish_losses(self._entering(x, log_volume, context), labels, compute or Compute())
+        state = self._entering(x, self.uniform.log_volume(x), context, labels)
+        return self.finish_losses(state, labels, compute or Compute())
 
     def pixel_losses(
         self,
@@ -397,12 +409,20 @@ class Glow(tf.Module):
         context: Tensor | None = None,
     ) -> Losses:
         """Return the losses of uint8 images, which training lowers. `noise` lies in [0, 2^-bits)."""
-        return self.finish_losses(self.start_losses(images, noise, context), labels, compute or Compute())
+        state = self.start_losses(images, noise, context, labels, compute)
+        return self.finish_losses(state, labels, compute or Compute())
 
     # Training takes the bound in parts, to sum one level's gradient while it computes the next one's.
 
-    def start_losses(self, images: Tensor, noise: Tensor, context: Tensor | None = None) -> State:
-        return self._entering(*self.dequantization.forward(images, noise), context)
+    def start_losses(
+        self,
+        images: Tensor,
+        noise: Tensor,
+        context: Tensor | None = None,
+        labels: Tensor | None = None,
+        compute: Compute | None = None,
+    ) -> State:
+        return self._entering(*self.dequantization.forward(images, noise, compute), context, labels)
 
     def next_level(self, state: State, compute: Compute) -> State:
         """Run one more level and its split."""
@@ -439,11 +459,13 @@ class Glow(tf.Module):
             moments += self.learned_top.finish(tfops.ring_response(self.learned_top.kernel, height, width))
         if self.class_embedding is not None:
             moments += self.class_embedding.dense(self._one_hot(labels))[:, None, None, :]
-        return Gaussian(*tfops.halves(moments))
+        return Gaussian(*tfops.halves(moments)).within(self.config.scale_bound)
 
-    def initialize(self, x: Tensor, context: Tensor | None = None) -> None:
+    def initialize(self, x: Tensor, context: Tensor | None = None, labels: Tensor | None = None) -> None:
         """Give every actnorm's output zero mean and unit deviation on this batch (section 3.1)."""
-        z, context = self._checked(x, self.config.image_shape), self._checked_context(context)
+        z, _, context, _ = self._entering(x, 0.0, context, labels)
+        if isinstance(self.dequantization, later_layers.VariationalDequantization):
+            self.dequantization.initialize(self._checked(x, self.config.image_shape))
         for level in self.levels:
             z, _ = tfops.halves(level.initialize(z, context))
 
@@ -451,7 +473,7 @@ class Glow(tf.Module):
         self, x: Tensor, labels: Tensor | None = None, context: Tensor | None = None
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield each layer's name, output and log-determinant. Slow: for finding an overflow."""
-        z, context = self._checked(x, self.config.image_shape), self._checked_context(context)
+        z, _, context, _ = self._entering(x, 0.0, context, labels)
         for number, level in enumerate(self.levels):
             z, steps = tfops.squeeze(z), level.steps()
             nn = partial(tfops.evaluate, context=_at_size_of(z, context))
@@ -472,9 +494,21 @@ class Glow(tf.Module):
         """Set the weights from arrays under their 2018 names."""
         weights.assign(self.store.by_name, named)
 
-    def _entering(self, x: Tensor, term: Tensor | float, context: Tensor | None) -> State:
+    def _entering(
+        self, x: Tensor, term: Tensor | float, context: Tensor | None, labels: Tensor | None
+    ) -> State:
         x = self._checked(x, self.config.image_shape)
-        return State(x, tf.cast(term, x.dtype), self._checked_context(context))
+        z, log_det = (x, 0.0) if self.logit is None else self.logit.forward(x)
+        return State(z, tf.cast(term, x.dtype) + log_det, self._whole_context(context, labels))
+
+    def _whole_context(self, context: Tensor | None, labels: Tensor | None) -> Tensor | None:
+        """Return what the coupling networks read beside z: the caller's context, then the class's."""
+        context = self._checked_context(context)
+        if self.class_context is None:
+            return context
+        height, width, _ = self.latent_shapes[0]
+        of_class = self.class_context.evaluate(self._one_hot(labels), height, width)
+        return of_class if context is None else tfops.join(tfops.to_size(context, height, width), of_class)
 
     def _to_the_top(self, state: State, labels: Tensor | None, compute: Compute) -> State:
         while len(state.latents) < len(self.splits):
@@ -562,7 +596,8 @@ def network_cost(config: ModelConfig, height: int, width: int, channels: int) ->
         store = weights.Placeholders(0, tf.float32)
         network = tfops.nth(_new_network(store, "", config, channels), 0)
         z = tf.zeros([1, height, width, channels // 2])
-        context = tf.zeros([1, height, width, config.context_channels]) if config.context_channels else None
+        extra = config.context_channels + config.class_channels
+        context = tf.zeros([1, height, width, extra]) if extra else None
         tfops.evaluate(network, z, context)
     if random := [op.type for op in graph.get_operations() if op.op_def.is_stateful and "Random" in op.type]:
         raise UsageError(
@@ -602,10 +637,38 @@ class Layers(NamedTuple):
 
 def _new_network(store: Weights, name: str, config: ModelConfig, channels: int) -> Network:
     # Another class's weights go under its own name, so that they never load into the wrong network.
-    kind = config.network or Network
+    kind = config.network or (later_layers.ResidualNetwork if config.residual_blocks else Network)
     new = Layers(store, f"{name}/{'f1' if kind is Network else kind.__name__}", config.depth)
-    inputs, outputs = channels // 2 + config.context_channels, channels if config.affine else channels // 2
-    return kind.create(new, inputs, config.width, outputs)
+    inputs = channels // 2 + config.context_channels + config.class_channels
+    blocks = [config.residual_blocks] if config.residual_blocks else []
+    return kind.create(new, inputs, config.width, channels // 2 * config.outputs_per_channel, *blocks)
+
+
+def _new_coupling(network: Network, config: ModelConfig) -> Coupling:
+    if config.components:
+        return later_layers.MixtureCoupling(
+            network, config.scale_bound or USUAL_SCALE_BOUND, config.components
+        )
+    if config.affine and config.scale_bound:
+        return later_layers.BoundedCoupling(network, config.scale_bound)
+    return AffineCoupling(network) if config.affine else AdditiveCoupling(network)
+
+
+def _new_class_context(store: Weights, config: ModelConfig) -> later_layers.ClassContext:
+    classes, channels = config.n_classes, config.class_channels
+    return later_layers.ClassContext(
+        store.normal("model/class_context/vectors", 1.0, classes, channels),
+        store.normal("model/class_context/maps", 0.1, classes, CLASS_GRID**2 * channels),
+    )
+
+
+def _new_dequantization(
+    store: Weights, config: ModelConfig, uniform: UniformDequantization
+) -> UniformDequantization | later_layers.VariationalDequantization:
+    if not config.noise_depth:
+        return uniform
+    flow = Level(store, "model/dequantization", config.noise_config(), 4 * config.image_shape[2])
+    return later_layers.VariationalDequantization(uniform, flow)
 
 
 def _new_actnorm(store: Weights, name: str, depth: int, channels: int) -> ActNorm:

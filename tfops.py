@@ -112,6 +112,13 @@ def evens_and_odds(z: Tensor) -> list[Tensor]:
     return [_as_images(half, z, z.shape[-1] // 2) for half in pairs]
 
 
+def deal(z: Tensor, count: int) -> Tensor:
+    """Deal the channels in turn to `count` images, which are stacked along a new first axis."""
+    _, height, width, channels = z.shape
+    dealt = tf.transpose(tf.reshape(z, [-1, count]))
+    return tf.reshape(dealt, [count, z.shape[0] or -1, height, width, channels // count])
+
+
 def to_size(context: Tensor, height: int, width: int) -> Tensor:
     """Repeat a context `[N, channels]` at each pixel, or average a larger picture down to this size."""
     if context.shape.rank == 2:

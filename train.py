@@ -9,6 +9,7 @@ import signal
 if __name__ == "__main__":  # hold back a Ctrl-C until `main` can answer it
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
+import json
 import math
 import os
 import shlex
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tfglow.checkpoints import Snapshot
+from tfglow.checkpoints.checkpoint import MAX_JSON_BYTES
 from tfglow.checkpoints.store import BEST
 from tfglow.cluster import Job, World, exit_with
 from tfglow.communicator import Phase, share
@@ -147,6 +149,10 @@ class Training:
             self._set_weights()
         self._stopwatch, self._saved_at, self._skipped_in_a_row = Stopwatch(), time.monotonic(), 0
         self._saved_step = self.metrics.step
+        self._class_names = data.class_names if settings.ycond else ()
+        if len(json.dumps(self._class_names, indent=2)) > MAX_JSON_BYTES // 2:
+            world.say("warning: the classes' names are too long to keep with the model: it will take numbers")
+            self._class_names = ()
         self._validated_step, self._unlogged = -1, dict[str, Any]()
         self._evaluation_due = bool(run.resumed and run.resumed.extra.get("evaluation_due"))
         world.say(
@@ -416,7 +422,8 @@ class Training:
             if self._evaluation_due:
                 extra["evaluation_due"] = True
             state = metrics.step, metrics.position, metrics.best_loss, self.data.fingerprint, extra
-            self.run.save(Snapshot(self.settings, self.schedule, *state, self.learner.arrays()), best)
+            arrays = self.learner.arrays()
+            self.run.save(Snapshot(self.settings, self.schedule, *state, arrays, self._class_names), best)
 
     def _require_finite_loss(self) -> None:
         last_batch = range(self.metrics.position - self.schedule.global_batch, self.metrics.position)

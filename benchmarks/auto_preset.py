@@ -20,7 +20,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -33,6 +33,8 @@ from tfglow.errors import EXIT_DIVERGED
 from tfglow.images import write_picture
 
 MARGIN = 0.1
+
+T = TypeVar("T")
 
 
 def by_hand(width: int, depth: int, levels: int, batch: int, lr: str) -> str:
@@ -72,9 +74,13 @@ def textures() -> Iterator[np.ndarray]:
     return tiles([samples.brick(), samples.grass(), samples.gravel()], 128)
 
 
+def scenes() -> list[np.ndarray]:
+    everyday = [samples.astronaut(), samples.chelsea(), samples.coffee(), samples.rocket()]
+    return [*everyday, samples.immunohistochemistry(), samples.stereo_motorcycle()[0]]
+
+
 def photographs() -> Iterator[np.ndarray]:
-    scenes = [samples.astronaut(), samples.chelsea(), samples.coffee(), samples.rocket()]
-    return tiles([*scenes, samples.immunohistochemistry(), samples.stereo_motorcycle()[0]], 48)
+    return tiles(scenes(), 48)
 
 
 def drawings() -> Iterator[np.ndarray]:
@@ -149,25 +155,34 @@ def run(trial: Trial, folder: Path, cores: list[int]) -> dict[str, object]:
     return figures
 
 
-def run_all(trials: list[Trial], folder: Path, cores_each: int) -> dict[Trial, float]:
-    """Return each trial's bits/dim; infinity if it diverged."""
+def side_by_side(work: Callable[[T, list[int]], float], cases: list[T], cores_each: int) -> list[float]:
+    """Return `work(case, cores)` for each case, with as many at once as there are cores for."""
     cores, idle = sorted(os.sched_getaffinity(0)), queue.SimpleQueue[list[int]]()
     for first in range(0, len(cores) - cores_each + 1, cores_each):
         idle.put(cores[first : first + cores_each])
+
+    def on_idle_cores(case: T) -> float:
+        mine = idle.get()
+        try:
+            return work(case, mine)
+        finally:
+            idle.put(mine)
+
+    with ThreadPoolExecutor(idle.qsize()) as pool:
+        return list(pool.map(on_idle_cores, cases))
+
+
+def run_all(trials: list[Trial], folder: Path, cores_each: int) -> dict[Trial, float]:
+    """Return each trial's bits/dim; infinity if it diverged."""
     for name in dict.fromkeys(trial.name for trial in trials):
         write_set(name, folder)
 
-    def on_idle_cores(trial: Trial) -> float:
-        mine = idle.get()
-        try:
-            figures = run(trial, folder, mine)
-        finally:
-            idle.put(mine)
+    def bits_per_dim(trial: Trial, cores: list[int]) -> float:
+        figures = run(trial, folder, cores)
         print(json.dumps(trial._asdict() | figures), file=sys.stderr, flush=True)
         return figures["bits_per_dim"] or float("inf")
 
-    with ThreadPoolExecutor(idle.qsize()) as pool:
-        return dict(zip(trials, pool.map(on_idle_cores, trials), strict=True))
+    return dict(zip(trials, side_by_side(bits_per_dim, trials, cores_each), strict=True))
 
 
 def main() -> int:

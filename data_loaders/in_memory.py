@@ -9,7 +9,7 @@ from tfglow.communicator import Communicator
 from tfglow.config import Settings, Size
 from tfglow.data_loaders import augment, cache
 from tfglow.data_loaders.convert.layout import evenly_held_out
-from tfglow.data_loaders.dataset import NO_PATCHES, Source
+from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, Source
 from tfglow.errors import DataError
 from tfglow.images import pad
 
@@ -49,6 +49,7 @@ class ArrayData:
 
     train: ArraySplit | None = None
     validation: ArraySplit | None = None
+    class_names: tuple[str, ...] = ()
 
     def open(self, settings: Settings, comm: Communicator, stored: Callable[[], Source]) -> Source:
         """Return the `stored` data, if it is needed, with these splits in it. All ranks give the same."""
@@ -74,12 +75,13 @@ class ArrayData:
         if patch == self.train.images.shape[1:3]:
             comm.say(NO_PATCHES)
         n_classes = 1 + max(int(split.labels.max()) for split in given.values()) if settings.ycond else 0
-        return Source("an array", given, (*size, settings.channels), fingerprint, n_classes)
+        shape, names = (*size, settings.channels), self.class_names
+        return Source("an array", given, shape, fingerprint, max(n_classes, len(names)), names)
 
     def _splits(self, comm: Communicator) -> dict[str, ArraySplit]:
         train = self.train
         if train is None or self.validation is not None:
-            return {name: split for name, split in vars(self).items() if split is not None}
+            return {name: split for name in SPLITS if (split := getattr(self, name)) is not None}
         kept, held = evenly_held_out(len(train))
         if not len(held):
             comm.say("There is only one image: it is used for validation too.")

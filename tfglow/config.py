@@ -20,6 +20,12 @@ MAX_BATCH = 2**24
 MAX_NUMBER = 10**30  # for a setting with no limit of its own, so that sums and products stay finite
 AUGMENTATIONS = ("flip", "rotate90", "crop")
 COSINE_FLOOR = 0.01  # of --lr
+USUAL_SCALE_BOUND = 2.0
+LEAST_LOGIT = 1e-6  # nearer the ends, float32 cannot tell the places within a pixel's bin apart
+CLASS_GRID, CLASS_CHANNELS = 16, 4  # of the learned picture that coupling networks get for a class
+MAX_COMPONENTS, MAX_BLOCKS = 256, 256
+# A model that sets any of these is not the 2018 program's, and has format version 2.
+LATER_OPTIONS = ("logit", "scale_bound", "dequantization", "network", "condition")
 
 PROBLEM_SIZES = {name: problem.size for name, problem in PROBLEMS.items() if problem.size}
 SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -87,6 +93,13 @@ class ModelConfig:
     weight_y: float = 0.0
     network: Any = None  # a class to use in place of `model.Network`
     context_channels: int = 0  # of a second input to every coupling network
+    # The options of later_layers.py
+    logit: float = 0.0
+    scale_bound: float = 0.0  # on the logs of the couplings' and the priors' scales; 0 is 2018's sigmoid
+    components: int = 0  # of a mixture coupling; 0: additive or affine
+    residual_blocks: int = 0  # 0: the 2018 network
+    noise_depth: int = 0  # steps of the flow that learns the dequantisation's noise; 0: uniform noise
+    class_channels: int = 0  # of the class's learned picture, which joins the context
 
     def __post_init__(self) -> None:
         for size, most in zip(self.image_shape, (MAX_SIDE, MAX_SIDE, MAX_CHANNELS), strict=True):
@@ -96,7 +109,37 @@ class ModelConfig:
         check_whole("n_levels", self.n_levels, 1, MAX_LEVELS)
         check_whole("n_classes", self.n_classes, 0, MAX_CLASSES)
         check_whole("context_channels", self.context_channels, 0, MAX_CHANNELS)
+        check_whole("components", self.components, 0, MAX_COMPONENTS)
+        check_whole("residual_blocks", self.residual_blocks, 0, MAX_BLOCKS)
+        check_whole("noise_depth", self.noise_depth, 0, MAX_DEPTH)
+        check_whole("class_channels", self.class_channels, 0, MAX_CHANNELS if self.n_classes else 0)
         _check_levels(Size(*self.image_shape[:2]), self.n_levels)
+        if self.logit and not LEAST_LOGIT <= self.logit < 0.5:
+            raise UsageError(
+                f"--logit {self.logit} is out of range", fix=f"Give 0, or {LEAST_LOGIT} up to 0.5."
+            )
+        if self.network and self.residual_blocks:
+            raise UsageError("both --network residual and a network class are given", fix="Give one.")
+
+    def noise_config(self) -> Self:
+        """Return the one-level flow of variational dequantisation. Its context is the squeezed image."""
+        return type(self)(
+            self.image_shape,
+            width=self.width,
+            depth=self.noise_depth,
+            n_levels=1,
+            permutation=Permutation.REVERSE,
+            affine=True,
+            context_channels=4 * self.image_shape[2],
+            scale_bound=1.0,
+        )
+
+    @property
+    def outputs_per_channel(self) -> int:
+        """How many numbers a coupling takes from its network, for each value that it changes."""
+        if self.components:
+            return 3 * self.components + 2
+        return 2 if self.affine else 1
 
     def level_shapes(self) -> list[tuple[int, int, int]]:
         """Return the height, width and channels of each level's steps."""
@@ -108,9 +151,13 @@ class ModelConfig:
         hidden = 0 if self.network else self.width
         channels = [shape[2] for shape in self.level_shapes()]
         each_step = sum(hidden * (hidden + 9 * count) for count in channels)
+        each_step += sum(10 * self.residual_blocks * hidden**2 for _ in channels)
+        each_step += sum(13 * self.components * hidden * count for count in channels)
         if self.permutation >= Permutation.CONVOLUTION:
             each_step += sum(count**2 for count in channels)
-        return self.depth * each_step + 2 * channels[-1] * self.n_classes
+        for_noise = self.noise_config().estimate_weights() if self.noise_depth else 0
+        each_class = 2 * channels[-1] + CLASS_GRID**2 * self.class_channels
+        return self.depth * each_step + each_class * self.n_classes + for_noise
 
 
 class Scope(Enum):
@@ -155,7 +202,7 @@ class Settings:
     n_bits_x: int = flag(8, MODEL, "bits kept of each pixel value", least=1, most=8)
     flow_permutation: int = flag(
         2, MODEL, "0 reverse, 1 shuffle, 2 1x1 convolution, 3 the same in LU form", choices=(0, 1, 2, 3))
-    flow_coupling: int = flag(0, MODEL, "0 additive, 1 affine", choices=(0, 1))
+    flow_coupling: int = flag(0, MODEL, "0 additive, 1 affine, 2 a mixture of logistics", choices=(0, 1, 2))
     learntop: bool = flag(False, MODEL, "learn the prior of the top latent")
     ycond: bool = flag(False, MODEL, "condition the top prior on the class")
     weight_y: float = flag(0.0, MODEL, "weight of the classifier's loss; needs --ycond", least=0)
@@ -229,6 +276,25 @@ class Settings:
         "constant", JOB, "after the warm-up; cosine falls to a hundredth of --lr at the run's end",
         choices=("constant", "cosine"))
     augment: str = flag("", RUN, f"none, or any of {','.join(AUGMENTATIONS)}; crop cuts out random patches")
+    recipe: str = flag(
+        "2018", RUN, "modern sets the options and the schedule that measure best; other flags win",
+        choices=("2018", "modern"))
+    logit: float = flag(
+        0.0, MODEL, "a logit transform before the flow, with this margin at the ends; 0 is none", least=0)
+    scale_bound: float = flag(
+        0.0, MODEL, "keep the log of every coupling's and prior's scale within this; 0 is as in 2018",
+        least=0, most=20)
+    dequantization: str = flag(
+        "uniform", MODEL, "variational learns the noise within each pixel's bin",
+        choices=("uniform", "variational"))
+    noise_depth: int = flag(2, MODEL, "flow steps of variational dequantisation", least=1, most=MAX_DEPTH)
+    network: str = flag(
+        "glow", MODEL, "the coupling network: 2018's, or gated residual", choices=("glow", "residual"))
+    blocks: int = flag(1, MODEL, "gated blocks of a residual network", least=1, most=MAX_BLOCKS)
+    components: int = flag(2, MODEL, "logistics in a mixture coupling", least=2, most=MAX_COMPONENTS)
+    condition: str = flag(
+        "prior", MODEL, "where the class of --ycond enters: the top prior, or every coupling too",
+        choices=("prior", "couplings"))
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -238,6 +304,13 @@ class Settings:
             raise UsageError(
                 f"--weight_y {self.weight_y} weighs a classifier that exists only with --ycond",
                 fix="Add --ycond, or use --weight_y 0.",
+            )
+        if self.condition == "couplings" and not self.ycond:
+            raise UsageError("--condition couplings needs a class to give them", fix="Add --ycond.")
+        if self.condition == "couplings" and self.weight_y:
+            raise UsageError(
+                "--weight_y cannot train a classifier on latents that --condition couplings has told the class",
+                fix="Use --weight_y 0: `tfglow classify` needs no classifier.",
             )
         if self.n_test == 0:
             raise UsageError("--n_test 0 leaves nothing to validate on", fix="Use --n_test 1, or -1 for all.")
@@ -254,6 +327,18 @@ class Settings:
     def has_step_limit(self) -> bool:
         """Whether the run ends at a step that is known beforehand."""
         return bool(self.max_steps or self.max_passes or self.epochs != Settings.epochs)
+
+    @property
+    def later_options(self) -> dict[str, Any]:
+        """The settings by which the model is not one that the 2018 program could run."""
+        values = {name: getattr(self, name) for name in LATER_OPTIONS}
+        changed = {name: value for name, value in values.items() if value != getattr(Settings, name)}
+        return changed | ({"flow_coupling": 2} if self.flow_coupling == 2 else {})
+
+    @property
+    def format_version(self) -> int:
+        """The version of the files that store this model: the oldest whose readers understand it."""
+        return 2 if self.later_options else 1
 
     @property
     def size(self) -> Size | None:
@@ -291,6 +376,12 @@ class Settings:
             n_classes=self.n_y if self.ycond else 0,
             weight_y=self.weight_y,
             network=network,
+            logit=self.logit,
+            scale_bound=self.scale_bound,
+            components=self.components if self.flow_coupling == 2 else 0,
+            residual_blocks=self.blocks if self.network == "residual" else 0,
+            noise_depth=self.noise_depth if self.dequantization == "variational" else 0,
+            class_channels=CLASS_CHANNELS if self.condition == "couplings" else 0,
         )
 
     def real_batch(self, at_anchor_size: int) -> int:

@@ -12,7 +12,7 @@ from tfglow.errors import UsageError, did_you_mean
 from tfglow.files import decode_text, has_format, os_errors
 from tfglow.progress import tell
 
-RUN_CONFIG, RUN_FORMAT, RUN_VERSION = "config.json", "tfglow-run", 1
+RUN_CONFIG, RUN_FORMAT, RUN_VERSION = "config.json", "tfglow-run", 2
 MAX_BYTES = 2**24
 ONE_JOB_ONLY = ("verbose", "profile_steps", "inference")
 EXAMPLE = 'Write one flag to a line, without its dashes, as in: lr = 0.001, or problem = "mnist".'

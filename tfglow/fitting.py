@@ -18,6 +18,7 @@ from tfglow.cluster.script import Stopped, script_job
 from tfglow.communicator import Phase
 from tfglow.config import MAX_CLASSES, Scope, Settings
 from tfglow.config_files import require_known
+from tfglow.data_loaders.convert.file_names import natural_order
 from tfglow.data_loaders.in_memory import ArrayData, ArraySplit
 from tfglow.errors import UsageError
 from tfglow.flags import AUTO, PRESETS, Flags, settings_of
@@ -55,9 +56,11 @@ def fit(
     settings = settings_of(given)
     if is_path and labels is not None:
         raise UsageError("labels go with an array, not with a path", fix="Put each class in a subfolder.")
+    names = _class_names(glow, labels) if settings.ycond else ()
     arrays = ArrayData(
-        None if is_path else _split("train", data, labels, settings),
-        None if validation is None else _validation(glow, validation, settings),
+        None if is_path else _split("train", data, labels, settings, names),
+        None if validation is None else _validation(glow, validation, settings, names),
+        names,
     )
     is_kept = "logdir" in given
     agree = {"settings": settings.to_json(Scope.MODEL, Scope.RUN, Scope.JOB)}
@@ -125,7 +128,15 @@ def _given(glow: LoadedGlow, flags: Flags, path: str, is_trained: bool) -> Flags
     return given
 
 
-def _split(name: str, images: Any, labels: Any, settings: Settings) -> ArraySplit:
+def _class_names(glow: LoadedGlow, labels: Any) -> tuple[str, ...]:
+    """Return the model's own names; or if it has only numbers, those among the labels, in natural order."""
+    words = inputs.as_words(labels)
+    if words is None or not all(name == str(number) for number, name in enumerate(glow.class_names)):
+        return glow.class_names
+    return tuple(sorted(np.unique(words).tolist(), key=natural_order))
+
+
+def _split(name: str, images: Any, labels: Any, settings: Settings, names: tuple[str, ...]) -> ArraySplit:
     """Return checked images and labels. Images may be larger than the model's only for `augment="crop"`."""
     array = inputs.as_array(images, f"{name} images")
     if array.ndim == 3 and settings.channels == 1:
@@ -138,15 +149,15 @@ def _split(name: str, images: Any, labels: Any, settings: Settings) -> ArraySpli
         raise UsageError(f"there are no {name} images", fix="Give at least one.")
     if labels is not None and not settings.ycond:
         warn_unused("labels", "the model has classes only with ycond=True")
-    return ArraySplit(name, array, inputs.check_labels(labels, len(array), config))
+    return ArraySplit(name, array, inputs.check_labels(labels, len(array), config, names))
 
 
-def _validation(glow: LoadedGlow, given: Any, settings: Settings) -> ArraySplit:
+def _validation(glow: LoadedGlow, given: Any, settings: Settings, names: tuple[str, ...]) -> ArraySplit:
     if isinstance(given, str | os.PathLike):
         given = glow.read_pictures(given)
     is_pair = isinstance(given, tuple | list) and len(given) == 2 and np.ndim(given[1]) <= 1
     images, labels = given if is_pair else (given, None)
-    return _split("validation", images, labels, settings)
+    return _split("validation", images, labels, settings, names)
 
 
 def _results(settings: Settings, world: World, best: bool) -> tuple[StoredModel, History]:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from tfglow.config import SWITCHES, Settings
+from tfglow.config import SWITCHES, USUAL_SCALE_BOUND, Settings, parse_value
 from tfglow.config_files import read_flags
 from tfglow.errors import UsageError, did_you_mean
 from tfglow.problems import check_problem
@@ -27,6 +27,15 @@ def _paper(
     )  # fmt: skip
 
 
+# What --recipe stands for. benchmarks/quality.py measures each option.
+RECIPES: dict[str, Flags] = {
+    "2018": {},
+    "modern": dict(
+        flow_coupling=1, learntop=True, logit=1e-6, scale_bound=USUAL_SCALE_BOUND, dequantization="variational",
+        optimizer="adam", clip_norm=5.0, lr_schedule="cosine", warmup_steps=100,
+    ),
+}  # fmt: skip
+
 PRESETS: dict[str, dict[str, Any]] = {
     # Few bits and a level more than usual buy the most recognisable samples for a few minutes of CPU.
     "quickstart": dict(
@@ -43,6 +52,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "lsun128": _paper("lsun", 128, 5, 64, 5, 160),
     "cifar10-conditional": _paper("cifar10", 32, 3, 32, 5, 512, ycond=True, weight_y=0.01),
     "imagenet32-conditional": _paper("imagenet", 32, 3, 48, 5, 512, ycond=True, weight_y=0.01),
+    "fashion-mnist": dict(
+        problem="fashion_mnist", image_size=28, channels=1, recipe="modern", width=64, depth=16, n_levels=2,
+        global_batch=32, lr=0.003, n_train=46000, polyak_epochs=0.25, max_minutes=30,
+    ),
+    # Flow++'s sizes for CIFAR-10, in Glow's levels and without attention or dropout.
+    "cifar10-modern": dict(
+        problem="cifar10", image_size=32, dal=0, recipe="modern", logit=0.05, flow_coupling=2, components=32,
+        network="residual", blocks=10, width=96, depth=5, n_levels=2, noise_depth=4, global_batch=64,
+        lr=0.0003, clip_norm=1.0, epochs=400,
+    ),
 }  # fmt: skip
 
 _NAMES = [f"--{field.name}" for field in dataclasses.fields(Settings)]
@@ -137,12 +156,13 @@ def not_overruled(values: Mapping[str, Any], given: Mapping[str, Any]) -> Flags:
 
 
 def settings_of(given: Mapping[str, Any]) -> Settings:
-    """Return the settings of these flags. A flag wins over the preset, and the preset over the defaults."""
+    """Return the settings of these flags. They win over the preset, and that over the recipe."""
     name = given.get("preset", "")
     if name not in ("", AUTO, *PRESETS):
         fix = f"{did_you_mean(str(name), [AUTO, *PRESETS])}Use one of {AUTO}, {', '.join(PRESETS)}."
         raise UsageError(f"--preset {name} is not known", fix=fix)
     values = not_overruled(PRESETS.get(name, {}), given) | dict(given)
+    values = not_overruled(RECIPES.get(parse_value("recipe", values.get("recipe", "")), {}), values) | values
     if "n_levels" not in values and (name == AUTO or values.get("restore_path")):  # chosen later
         values["n_levels"] = default_levels(values)
     settings = Settings.from_json(values)
@@ -157,8 +177,9 @@ def default_levels(values: Mapping[str, Any]) -> int:
 
 
 def changed_flags(settings: Settings) -> Flags:
-    """Return the settings that differ from their preset's, or else from their defaults."""
-    usual = Settings.from_json(PRESETS.get(settings.preset, {})).to_json()
+    """Return the settings that differ from their preset's or recipe's, or else from their defaults."""
+    preset = PRESETS.get(settings.preset, {})
+    usual = Settings.from_json(not_overruled(RECIPES[settings.recipe], preset) | preset).to_json()
     return {name: value for name, value in settings.to_json().items() if value != usual[name]}
 
 
@@ -199,6 +220,12 @@ def ignored_flags(settings: Settings, ranks: int) -> list[str]:
         reasons["overlap"] = "the model has one level"
     if ranks == 1:
         reasons["overlap"] = reasons["gradient_compression"] = "the job has one rank"
+    if settings.dequantization != "variational":
+        reasons["noise_depth"] = "it is for --dequantization variational"
+    if settings.network != "residual":
+        reasons["blocks"] = "it is for --network residual"
+    if settings.flow_coupling != 2:
+        reasons["components"] = "it is for --flow_coupling 2"
     for name in ("epochs_warmup", "epochs_full_valid", "epochs_full_sample"):
         if getattr(settings, LIFTS[name]) != getattr(Settings, LIFTS[name]):
             reasons[name] = f"--{LIFTS[name]} wins over it"

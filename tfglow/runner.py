@@ -34,7 +34,7 @@ def encode(
     glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the latents of uint8 images, and the dequantised images that they stand for."""
-    x = tf.cast(glow.dequantization.forward(images, noise)[0], glow.store.dtype)
+    x = tf.cast(glow.uniform.forward(images, noise)[0], glow.store.dtype)
     levels, _ = glow.forward(x, labels, compute)
     rows = [tf.reshape(level, [-1, math.prod(level.shape[1:])]) for level in levels]
     return tf.concat(rows, axis=1), x

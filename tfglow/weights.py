@@ -123,6 +123,8 @@ def network_layers(names: Iterable[str]) -> set[str]:
 def _remedy(variables: Mapping[str, tf.Variable], named: Mapping[str, np.ndarray]) -> str:
     stored, own = ({layer.split("/")[0] for layer in network_layers(each)} for each in (named, variables))
     if stored and stored != own:
+        if "ResidualNetwork" in stored | own and "f1" in stored | own:
+            return f"Use --network {'glow' if stored == {'f1'} else 'residual'}, as they were trained with."
         wanted = "no network" if stored == {"f1"} else f"network={min(stored)}"
         return (
             f"They are of another coupling network. From Python, give {wanted} to tfglow.load or train.main."

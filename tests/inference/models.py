@@ -26,7 +26,8 @@ def make_model(path, *, seed=0, gate=0.0, averaged=False, **flags):
         if not name.endswith(("indices", "indices_inverse", "/P", "/sign_S")):
             weights[name] = array + random.normal(0, 0.02, array.shape).astype(np.float32)
     weights["model/0/0/actnorm_scale/logs"] += 0.5  # so that samples are not all black and white
-    weights["model/0/0/f1/l_last/b"][..., 1::2] += gate
+    if gate:
+        weights["model/0/0/f1/l_last/b"][..., 1::2] += gate
     write_weights(path, StoredModel(settings, Schedule.plan(settings, 1), weights, 7, Path(path), averaged))
     return path
 

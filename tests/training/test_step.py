@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tfglow
+from tests.model.test_later_layers import EVERYTHING
 from tests.model.test_layers import SMALL, flat, perturbed
 from tests.support import GOLDEN
 from tfglow import tfops
@@ -49,6 +50,7 @@ def sums_of(step):
         (dict(depth=6, permutation=Permutation.SHUFFLE), dict(xla=True, store=False, micro_batch=4)),
         (dict(depth=3, permutation=Permutation.LU_CONVOLUTION, affine=False), dict(xla=True)),
         (dict(), dict(xla=False)),
+        (EVERYTHING, dict(xla=True, store=False, micro_batch=4)),
     ],
 )
 def test_the_programs_for_a_gpu_give_the_cpus_gradient(model, plan, monkeypatch):
@@ -56,6 +58,11 @@ def test_the_programs_for_a_gpu_give_the_cpus_gradient(model, plan, monkeypatch)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
     actual = sums_of(make_step(Twin(), model, **plan))
     np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
+
+
+def test_the_later_layers_give_nearly_the_same_gradient_in_bfloat16():
+    exact, rounded = (sums_of(make_step(model=EVERYTHING, bfloat16=each)) for each in (False, True))
+    assert 0 < np.linalg.norm(rounded - exact) < 0.1 * np.linalg.norm(exact)
 
 
 @pytest.mark.quick

@@ -26,12 +26,13 @@ from tfglow.checkpoints.arrays import (
 from tfglow.config import Schedule, Scope, Settings
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.files import atomic_file, format_header, has_format, os_errors, sync
+from tfglow.problems import get_problem
 from tfglow.progress import tell
 from tfglow.ranges import check_number, check_whole
 
 Manifest = dict[str, Any]
 
-CHECKPOINT_FORMAT, WEIGHTS_FORMAT, VERSION = "tfglow-checkpoint", "tfglow-weights", 1
+CHECKPOINT_FORMAT, WEIGHTS_FORMAT, VERSION = "tfglow-checkpoint", "tfglow-weights", 2
 MANIFEST = "checkpoint.json"
 GROUPS = ("weights", "average", "first_moment", "second_moment")
 METADATA_KEY = "tfglow"  # holds an export's manifest
@@ -53,6 +54,13 @@ class StoredModel:
     averaged: bool = False  # these are the EMA weights, not the raw ones
     network: type | None = None  # replaces `model.Network`; code is not stored, so the caller gives it
     data_fingerprint: str = ""  # of the training data; only a checkpoint knows it
+    class_names: tuple[str, ...] = ()  # of the first classes, as far as the data named them
+
+    def all_class_names(self) -> tuple[str, ...]:
+        """Return a name for each class of a conditional model: the stored one, the problem's or its number."""
+        count = self.settings.n_y if self.settings.ycond else 0
+        names = self.class_names or get_problem(self.settings.problem).class_names
+        return (*names[:count], *map(str, range(len(names), count)))
 
 
 @dataclass
@@ -67,6 +75,7 @@ class Snapshot:
     data_fingerprint: str
     extra: dict[str, Any]  # the loop's counters and sums
     arrays: dict[str, Arrays] = field(repr=False)  # weights, average, first_moment, second_moment
+    class_names: tuple[str, ...] = ()
 
 
 # Checkpoints
@@ -112,7 +121,8 @@ def read_checkpoint(
     manifest = read_manifest(folder)
     settings, schedule = _settings_and_schedule(manifest, folder / MANIFEST)
     arrays = {group: read_group(folder, manifest, group, on_progress) for group in groups}
-    return Snapshot(settings, schedule, arrays=arrays, **{key: manifest[key] for key in RUN_KEYS})
+    facts = {key: manifest[key] for key in RUN_KEYS}
+    return Snapshot(settings, schedule, arrays=arrays, class_names=_class_names(manifest), **facts)
 
 
 # Weights exports
@@ -127,6 +137,7 @@ def write_weights(path: str | Path, stored: StoredModel) -> None:
         "settings": stored.settings.to_json(Scope.MODEL, Scope.RUN, Scope.JOB),
         "schedule": dataclasses.asdict(stored.schedule),
         "arrays": {"weights": checksum(stored.weights)},
+        "class_names": stored.class_names,
     }
     with os_errors(CheckpointError, "write", path), atomic_file(Path(path)) as file:
         write_arrays(file, stored.weights, {METADATA_KEY: encode_manifest(WEIGHTS_FORMAT, manifest)})
@@ -157,7 +168,9 @@ def read_export(path: Path, ema: bool, on_progress: OnProgress) -> StoredModel:
         )
     settings, schedule = _settings_and_schedule(manifest, path)
     weights = read_arrays(path, manifest["arrays"].get("weights"), on_progress)
-    return StoredModel(settings, schedule, weights, manifest["step"], path, is_ema)
+    return StoredModel(
+        settings, schedule, weights, manifest["step"], path, is_ema, class_names=_class_names(manifest)
+    )
 
 
 # Manifests
@@ -165,7 +178,8 @@ def read_export(path: Path, ema: bool, on_progress: OnProgress) -> StoredModel:
 
 def encode_manifest(format: str, manifest: Manifest) -> str:
     """Return the manifest as strict JSON, with its header and its checksum."""
-    body = {**format_header(format, VERSION), "written_by": f"tfglow {__version__}", **manifest}
+    version = Settings.from_json(manifest["settings"], warn=lambda text: None).format_version
+    body = {**format_header(format, version), "written_by": f"tfglow {__version__}", **manifest}
     text = json.dumps(body, default=lambda array: array.tolist())
     # Strict JSON has no NaN or infinity.
     body = json.loads(text, parse_constant=lambda name: {"$float": str(float(name))})
@@ -221,6 +235,10 @@ def _settings_and_schedule(manifest: Manifest, path: Path) -> tuple[Settings, Sc
             check_number("processed_per_step", stored.get("processed_per_step"), 0, MAX_COUNT),
             check_whole("steps_per_epoch", stored.get("steps_per_epoch"), 1, MAX_COUNT),
         )
+
+
+def _class_names(manifest: Manifest) -> tuple[str, ...]:
+    return tuple(map(str, manifest.get("class_names", ())))
 
 
 def _json_checksum(body: Manifest) -> str:

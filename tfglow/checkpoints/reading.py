@@ -57,6 +57,7 @@ def _refuse_oversized_settings(stored: StoredModel) -> None:
     """Raise if the settings describe a model far larger than the weights, before it takes any memory."""
     settings, names = stored.settings, stored.weights.keys()
     has_other_network = openai.FIRST_WEIGHT in names and "model/0/0/f1/l_2/W" not in names
+    has_other_network &= settings.network == "glow"
     with settings_file(stored.source):
         needed = settings.model_config(object if has_other_network else None).estimate_weights()
     held = sum(array.size for array in stored.weights.values())
@@ -98,7 +99,7 @@ def _read_ours(path: Path, ema: bool, on_progress: OnProgress) -> StoredModel | 
         tell(f"warning: {error.summary}; using {found.path}")
     saved = found.snapshot
     facts = saved.settings, saved.schedule, saved.arrays[group], saved.step, found.path, ema
-    return StoredModel(*facts, data_fingerprint=saved.data_fingerprint)
+    return StoredModel(*facts, data_fingerprint=saved.data_fingerprint, class_names=saved.class_names)
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tfglow.checkpoints import read_model
-from tfglow.errors import UsageError
+from tfglow.errors import UsageError, short_list
 from tfglow.images import FITS
 from tfglow.inference import LoadedGlow
 from tfglow.inference.editing import Attributes
 from tfglow.inference.faults import overflow_told
-from tfglow.inference.inputs import MAX_BATCH_SIZE, MAX_DRAWS
+from tfglow.inference.inputs import MAX_BATCH_SIZE, MAX_DRAWS, index_of
 from tfglow.inference.latent_files import check_model
 from tfglow.inference.pictures import PictureOutput
 from tfglow.progress import tell, warn_unused
@@ -96,7 +96,7 @@ def add_model(parser: Parser) -> None:
 
 
 def add_label(parser: Parser, help: str) -> None:
-    add_whole(parser, "--label", "--class", least=0, help=help)
+    parser.add_argument("--label", "--class", metavar="N|NAME", help=help)
 
 
 def add_file_output(parser: Parser, help: str) -> None:
@@ -123,17 +123,24 @@ def load_model(args: Args) -> LoadedGlow:
 
 
 def chosen_label(args: Args, glow: LoadedGlow, required: bool) -> int | None:
-    """Return --label, checked against the model's classes."""
+    """Return the class number of --label. A number means that class, even if another has it as its name."""
     n_classes = glow.config.n_classes
-    fix = f"Give --label, from 0 to {n_classes - 1}."
+    fix = f"Give --label, from 0 to {n_classes - 1}, or a name: {short_list(glow.class_names, 12)}."
     if args.label is None:
         if required and n_classes:
             raise UsageError(f"{args.model} is conditioned on a class", fix=fix)
-    elif not n_classes:
+        return None
+    if not n_classes:
         raise UsageError(f"{args.model} has no classes", fix="Leave out --label, or train with --ycond.")
-    elif args.label >= n_classes:
+    try:
+        label = int(args.label)
+    except ValueError:
+        return index_of(args.label, glow.class_names, "class")
+    if 0 <= label < n_classes:
+        return label
+    if args.label not in glow.class_names:
         raise UsageError(f"{args.model} has no class {args.label}", fix=fix)
-    return args.label
+    return glow.class_names.index(args.label)
 
 
 def picture_output(args: Args) -> PictureOutput:

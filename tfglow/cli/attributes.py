@@ -14,8 +14,9 @@ from tfglow.data_loaders.convert.tables import read_table
 from tfglow.errors import DataError, UsageError, short_list
 from tfglow.files import check_output_file, strict_json
 from tfglow.inference import Attributes, LoadedGlow
-from tfglow.inference.editing import LabelledBatches, find_attributes, index_of
+from tfglow.inference.editing import LabelledBatches, find_attributes
 from tfglow.inference.evaluation import data_settings, first_n, rank_batches
+from tfglow.inference.inputs import index_of
 from tfglow.inference.pictures import PictureFiles
 from tfglow.progress import tell, warn_unused
 

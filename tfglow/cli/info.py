@@ -114,6 +114,7 @@ def _model(path: Path) -> Facts:
     trained = (array for name, array in stored.weights.items() if not name.endswith(NOT_TRAINED))
     return _described(stored.settings) | {
         "kind": "checkpoint" if is_checkpoint else "export" if stored.source.is_file() else "2018 checkpoint",
+        "classes": stored.all_class_names(),
         "weights": sum(array.size for array in trained),
         "ema": stored.averaged,
         "step": stored.step,
@@ -150,7 +151,8 @@ def _lines(facts: Facts) -> list[tuple[str, str]]:
         ]
     lines.append(("images", f"{shapes([facts['image_shape']])}, {facts['n_bits']}-bit"))
     lines.append(("latents", shapes(facts["latent_shapes"])))
-    lines.append(("classes", str(facts["n_classes"] or "none")))
+    names = f" ({short_list(facts['classes'], 40)})" if facts.get("classes") else ""
+    lines.append(("classes", f"{facts['n_classes'] or 'none'}{names}"))
     if "weights" in facts:
         lines.append(("weights", f"{facts['weights']:,}{' (their EMA)' if facts['ema'] else ''}"))
     lines.append(("step", str(facts["step"])))

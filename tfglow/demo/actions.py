@@ -59,6 +59,7 @@ class Actions:
             "description": f"{glow.settings.problem}, {facts}",
             "n_bits": glow.config.n_bits,
             "n_classes": glow.config.n_classes,
+            "classes": glow.class_names,
             "attributes": self._names,
             "max_upload_mb": MAX_UPLOAD_MB,
             "a": self._source("sample 1", first),
@@ -83,7 +84,7 @@ class Actions:
         bits = self._glow.bits_per_dim(image[None], label)[0]
         wrong = np.count_nonzero(decoded != self._quantized(image))
         verdict = f"{wrong:,} pixel values differ" if wrong else "identical pixels"
-        given = f" as class {label}" if config.n_classes else ""
+        given = f" as class {self._glow.class_names[label]}" if config.n_classes else ""
         figures = f"{bits:.3f} bits/dim{given} ({config.n_bits}-bit); {verdict}"
         return {"picture": _data_url(decoded, self._zoom), "figures": figures}
 

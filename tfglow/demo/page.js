@@ -208,7 +208,7 @@ function addSlider(parent, name, min, max, value, step) {
 /** Fill a panel's list of classes, and return a function that gives the chosen one, if any. */
 function addClasses(section) {
   const list = find(`${section} select`);
-  for (let label = 0; label < model.n_classes; label++) list.add(new Option(label));
+  model.classes.forEach((name, label) => list.add(new Option(name, label)));
   list.parentElement.hidden = !model.n_classes;
   return () => (list.value === "" ? undefined : Number(list.value));
 }

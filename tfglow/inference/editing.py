@@ -1,7 +1,6 @@
 """Moving images through latent space: blends, and edits along the directions of attributes."""
 
 import itertools
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +9,17 @@ from typing import Any, Self
 import numpy as np
 
 from tfglow.data_loaders.convert.arrays import stored_array
-from tfglow.errors import DataError, UsageError, did_you_mean, short_list
+from tfglow.errors import DataError, UsageError, short_list
 from tfglow.files import check_output_file
 from tfglow.host import require_memory
 from tfglow.inference import latent_files
 from tfglow.inference.flow import Flow
-from tfglow.inference.inputs import PathName, check_path, check_switch, check_type
+from tfglow.inference.inputs import PathName, check_path, check_switch, check_type, index_of
 from tfglow.inference.pictures import output_file
 from tfglow.ranges import check_number
 
-# A class only shifts and scales the top latent. Under one class for all, what tells the classes apart stays
-# in the latents, and a blend or an edit gives the same picture whichever class that is.
+# Under one class for all, what tells the classes apart stays in the latents. If the class only moves the top
+# prior, a blend or an edit gives the same picture whichever class that is.
 COMMON_LABEL = 0
 
 LabelledBatches = Iterable[tuple[np.ndarray, np.ndarray]]  # images, and bool `[N, A]` attributes
@@ -119,21 +118,6 @@ class Attributes:
             direction = self.directions[index_of(str(name), self.names)]
             total += check_number(f"the strength of {name}", strength) * direction
         return total
-
-
-def index_of(name: str, names: Sequence[str]) -> int:
-    """Return the index of an attribute's name, in any case and spacing if that leaves no doubt."""
-    if name in names:
-        return names.index(name)
-    alike = [index for index, known in enumerate(names) if _folded(known) == _folded(name)]
-    if len(alike) != 1:
-        fix = f"{did_you_mean(name, names)}Known: {short_list(names, 40)}."
-        raise UsageError(f"there is no attribute {name}", fix=fix)
-    return alike[0]
-
-
-def _folded(name: str) -> str:
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def find_attributes(glow: Flow, names: Sequence[str], batches: LabelledBatches) -> Attributes:

@@ -16,6 +16,7 @@ from tfglow.checkpoints.openai import AVERAGE, STEP_NUMBER
 from tfglow.config import Permutation, Scope, Settings
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.files import check_output_file, check_output_folder, os_errors, staged_files
+from tfglow.flags import as_command_line
 from tfglow.runtime import start_tensorflow
 
 WEIGHTS_NAME = "weights.safetensors"
@@ -87,6 +88,12 @@ def _signatures(glow: Any) -> dict[str, Any]:
 
 def write_openai(folder: Path, stored: StoredModel) -> None:
     """Write `model.ckpt` with every variable that the 2018 program's saver asks for, and `hps.json`."""
+    if later := stored.settings.later_options:
+        raise UsageError(
+            "the 2018 program cannot run this model",
+            f"it has {as_command_line(later)}",
+            fix="Export it as weights or savedmodel. For that program, train with --recipe 2018.",
+        )
     start_tensorflow()
     import tensorflow as tf
 

@@ -69,6 +69,7 @@ class Flow:
         self.settings, self.schedule = stored.settings, stored.schedule
         self.source, self.step, self.ema = stored.source, stored.step, stored.averaged
         self.data_fingerprint = stored.data_fingerprint
+        self.class_names = stored.all_class_names()
         self.image_shape, self.n_values = config.image_shape, math.prod(config.image_shape)
         if self._built and self._built.glow.config == config:
             self._built.glow.assign_named(stored.weights)
@@ -185,7 +186,7 @@ class Flow:
         levels = inputs.check_latents(latents, self.latent_shapes)
         if not all(np.isfinite(z).all() for z in levels):
             raise UsageError("latents hold NaN or infinity", fix="Give finite numbers.")
-        labels = inputs.check_labels(labels, len(levels[0]), self.config)
+        labels = self.check_labels(labels, len(levels[0]))
         dtype = np.float64 if any(z.itemsize > 4 for z in levels) else np.float32
         runner = self._runner(dtype)
         images, overflow = np.empty((len(labels), *self.image_shape), np.uint8), []
@@ -217,7 +218,7 @@ class Flow:
         n, seed = check_whole("n", n, 0, MAX_SAMPLES), check_whole("seed", seed)
         temperature = check_number("temperature", temperature, least=0)
         in_turn = np.arange(n) % max(1, self.config.n_classes)
-        classes = inputs.check_labels(in_turn if labels is None else labels, n, self.config)
+        classes = self.check_labels(in_turn if labels is None else labels, n)
 
         def latents_and_labels(part: range) -> list[np.ndarray]:
             rows = standard_normal_rows([[index, seed] for index in part], self.n_values)
@@ -263,12 +264,16 @@ class Flow:
         images, labels, noise = self._checked(images, labels, noise)
         return images, labels, draw_noise(images, self.config.n_bits, seeds) if noise is None else noise
 
+    def check_labels(self, labels: ArrayLike | None, count: int) -> np.ndarray:
+        """Return int32 `[count]` labels, from class numbers or from names in `class_names`."""
+        return inputs.check_labels(labels, count, self.config, self.class_names)
+
     def _checked(
         self, images: ArrayLike, labels: ArrayLike | None, noise: ArrayLike | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         images = inputs.check_images(images, self.config)
         noise = None if noise is None else inputs.check_noise(noise, images.shape, self.config.n_bits)
-        return images, inputs.check_labels(labels, len(images), self.config), noise
+        return images, self.check_labels(labels, len(images)), noise
 
     def _encode(
         self,

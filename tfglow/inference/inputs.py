@@ -1,6 +1,7 @@
 """Checks of the arguments that callers pass to a loaded model, and the limits on their sizes."""
 
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfglow.config import ModelConfig
-from tfglow.errors import UsageError
+from tfglow.errors import UsageError, did_you_mean, short_list
 
 MAX_SAMPLES = 10_000_000
 MAX_STEPS = 100_000  # frames of one blend or edit
@@ -55,16 +56,24 @@ def check_images(images: ArrayLike, config: ModelConfig) -> np.ndarray:
     return array
 
 
-def check_labels(labels: ArrayLike | None, count: int, config: ModelConfig) -> np.ndarray:
-    """Return int32 `[count]` labels. A model without classes ignores them, so it gets zeros."""
+def check_labels(
+    labels: ArrayLike | None, count: int, config: ModelConfig, names: Sequence[str] = ()
+) -> np.ndarray:
+    """Return int32 `[count]` labels, from numbers or `names`. A model without classes gets zeros."""
     classes = f"from 0 to {config.n_classes - 1}"
     if labels is None and config.n_classes and count:
         raise UsageError("this model is conditioned on a class", fix=f"Give labels, {classes}.")
     if labels is None:
         return np.zeros(count, np.int32)
+    if (words := as_words(labels)) is not None:
+        distinct, places = np.unique(words, return_inverse=True)
+        numbers = [index_of(str(word), names, "class") if config.n_classes else 0 for word in distinct]
+        labels = np.array(numbers, int)[places].reshape(words.shape)
     array = as_array(labels, "labels")
     if array.size and array.dtype.kind not in "iu":
-        raise UsageError(f"labels are {array.dtype}, not integers", fix="Give class numbers, counted from 0.")
+        raise UsageError(
+            f"labels are {array.dtype}, not integers", fix="Give class numbers from 0, or names."
+        )
     if array.shape not in ((), (count,)):
         raise UsageError(
             f"labels have shape {list(array.shape)}, for {count} images",
@@ -75,6 +84,38 @@ def check_labels(labels: ArrayLike | None, count: int, config: ModelConfig) -> n
     if (unknown := array[(array < 0) | (array >= config.n_classes)]).size:
         raise UsageError(f"label {unknown[0]} is not a class of this model", fix=f"Give labels {classes}.")
     return np.broadcast_to(array, count).astype(np.int32)
+
+
+def as_words(labels: Any) -> np.ndarray | None:
+    """Return the labels as an array of text, or None unless all of them are text."""
+    if getattr(getattr(labels, "dtype", None), "kind", "O") not in "OUT":
+        return None
+    items = np.array(labels, object)
+    return items.astype(str) if items.size and all(isinstance(item, str) for item in items.flat) else None
+
+
+def index_of(name: str, names: Sequence[str], kind: str = "attribute") -> int:
+    """Return the index of an attribute's or a class's name, in any case and spacing if that leaves no doubt."""
+    if name in names:
+        return names.index(name)
+    alike = [index for index, known in enumerate(names) if _folded(known) == _folded(name)]
+    if len(alike) != 1:
+        fix = f"{did_you_mean(name, names)}Known: {short_list(names, 40)}."
+        raise UsageError(f"there is no {kind} {name}", fix=fix)
+    return alike[0]
+
+
+def _folded(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+
+
+def check_prior(prior: ArrayLike | None, n_classes: int) -> np.ndarray:
+    """Return each class's share, or numbers in proportion to them."""
+    shares = np.ones(n_classes) if prior is None else as_array(prior, "the prior's shares").astype(float)
+    if shares.shape != (n_classes,) or not (np.isfinite(shares) & (shares >= 0)).all() or not shares.any():
+        fix = f"Give a share or a count for each of the {n_classes} classes: none negative, and not all 0."
+        raise UsageError(f"the prior is {short_list(shares.flat)}", fix=fix)
+    return shares
 
 
 def check_noise(noise: ArrayLike, shape: Shape, n_bits: int) -> np.ndarray:

@@ -36,6 +36,7 @@ class LoadedGlow(Flow):
     """A trained model that takes and returns NumPy arrays. Images are uint8 `[N, H, W, C]`.
 
     `module` is the differentiable `tfglow.model.Glow` underneath, and `settings` holds its training flags.
+    Labels are class numbers, or names from `class_names`.
     """
 
     _created_with: Mapping[str, Any] = MappingProxyType({})  # the settings that `create` was given
@@ -136,6 +137,24 @@ class LoadedGlow(Flow):
         compressed = np.fromiter(map(png_bits_per_dim, quantized), np.float32)
         return Scores(bits, compressed, bits - compressed)
 
+    def classify(
+        self, images: ArrayLike, prior: ArrayLike | None = None, seed: int = 0, *, draws: int = 1
+    ) -> np.ndarray:
+        """Return the probability of each class, float32 `[N, classes]`, by Bayes' rule.
+
+        `prior` says how common each class is; by default all are alike. Every class is tried with the same
+        noise, at the cost of one pass. An image on which the model overflows gets NaN.
+        """
+        n_classes = self.config.n_classes
+        if not n_classes:
+            raise UsageError("this model has no classes", fix="Train it with --ycond --condition couplings.")
+        shares = inputs.check_prior(prior, n_classes)
+        bits = [self.bits_per_dim(images, label, seed=seed, draws=draws) for label in range(n_classes)]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            log2_joint = np.log2(shares) - self.n_values * np.stack(bits, axis=1).astype(np.float64)
+            log2_evidence = np.logaddexp2.reduce(log2_joint, axis=1, keepdims=True)
+            return np.exp2(log2_joint - log2_evidence).astype(np.float32)
+
     def evaluate(
         self,
         split: str = "validation",
@@ -159,7 +178,7 @@ class LoadedGlow(Flow):
         """Write the current weights in the format `weights`, `savedmodel` or `openai`."""
         check_switch("overwrite", overwrite)
         stored = StoredModel(self.settings, self.schedule, self.weights(), self.step, self.source, self.ema)
-        stored = dataclasses.replace(stored, network=self.config.network)
+        stored = dataclasses.replace(stored, network=self.config.network, class_names=self.class_names)
         exporting.export(stored, check_path("path", path), format, overwrite)
 
 
@@ -179,12 +198,15 @@ def load(
     )
 
 
-def create(image_shape: Sequence[int], *, network: type | None = None, **settings: Any) -> LoadedGlow:
+def create(image_shape: Sequence[int], *, network: type | str | None = None, **settings: Any) -> LoadedGlow:
     """Return an untrained model for images of `(height, width, channels)`. `settings` are training flags.
 
     With `width`, `depth` or a named `preset`, the architecture is fixed, with 2018's defaults for the rest.
-    Otherwise the first `fit` chooses what was not given, to suit its data.
+    Otherwise the first `fit` chooses what was not given, to suit its data. `network` is a value of that
+    flag, or a class to use in place of `model.Network`.
     """
+    if isinstance(network, str):
+        settings, network = settings | {"network": network}, None
     if not isinstance(image_shape, Sequence | np.ndarray) or len(image_shape) not in (2, 3):
         raise UsageError(f"image_shape is {image_shape!r}", fix="Give (height, width, channels).")
     limits = (MAX_SIDE, MAX_SIDE, MAX_CHANNELS)

@@ -3,7 +3,7 @@
 import csv
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,13 +34,25 @@ def png_bits_per_dim(image: np.ndarray) -> float:
 
 def write_csv(path: Path, files: Sequence[Path], scores: Scores, n_bits: int) -> None:
     """Write a row of scores for each file."""
-    names = [as_text(file) for file in files]
-    # Excel reads UTF-8 only after a byte-order mark, which some other readers trip on.
-    encoding = "utf-8" if all(name.isascii() for name in names) else "utf-8-sig"
-    with output_file(path) as binary, io.TextIOWrapper(binary, encoding, newline="") as file:
-        csv.writer(file).writerow(["file", *Scores._fields, "n_bits"])
-        rows = zip(names, *(values.astype(np.float64).round(6).tolist() for values in scores), strict=True)
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows((*row, n_bits) for row in rows)
+    columns = (values.astype(np.float64).round(6).tolist() for values in scores)
+    rows = zip(map(as_text, files), *columns, strict=True)
+    write_table(path, ["file", *Scores._fields, "n_bits"], ((*row, n_bits) for row in rows))
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file in UTF-8, with its text in quotes."""
+    table = io.StringIO()
+    csv.writer(table).writerow(header)
+    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+    text = _printable(table.getvalue())
+    with output_file(path) as file:
+        # Excel reads UTF-8 only after a byte-order mark, which some other readers trip on.
+        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+
+
+def as_word(name: str) -> str:
+    """Return a name, with an apostrophe in front where a spreadsheet would take it for a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 def as_text(file: Path) -> str:

@@ -9,12 +9,13 @@ import math
 from typing import NamedTuple
 
 from tfglow.config import Schedule, Settings, Size
-from tfglow.flags import Flags, not_overruled
+from tfglow.flags import RECIPES, Flags, not_overruled
 from tfglow.images import Shape
 
 DEFAULT_MINUTES = 10.0
 LARGEST_OWN_SIDE = 128  # larger pictures are shrunk
-RECIPE = dict(flow_coupling=1, learntop=True, optimizer="adam", clip_norm=5.0, lr_schedule="cosine")
+# What a short run needs under any --recipe.
+BASICS = dict(flow_coupling=1, learntop=True, optimizer="adam", clip_norm=5.0, lr_schedule="cosine")
 # Widths and depths, from the cheapest to the paper's. In a short run, depth buys more than width.
 MODELS = (
     (16, 4), (16, 8), (32, 8), (32, 12), (32, 16), (48, 16), (64, 16),
@@ -84,7 +85,9 @@ def choose_training(settings: Settings, given: Flags, task: Task, devices: Devic
 
     # Patches of one picture count as so many images.
     variety = n_train * (max(1, math.prod(own[:2]) // size.area) if own and "crop" in settings.augment else 1)
-    choose(**RECIPE, n_levels=_levels(size, devices), global_batch=_batch(size, variety, devices))
+    recipe = settings.recipe if "recipe" in given else "modern"
+    choose(recipe=recipe, **BASICS | RECIPES[recipe])
+    choose(n_levels=_levels(size, devices), global_batch=_batch(size, variety, devices))
     choose(n_train=max(1, round(n_train * size.area / settings.anchor_size**2)))  # so an epoch is a pass
     if not settings.has_step_limit:
         choose(max_minutes=DEFAULT_MINUTES, max_passes=MOST_PASSES * (variety // n_train))

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -55,7 +55,7 @@ class Learner:
         """Fit actnorm to rank 0's batch, and give every rank the same weights, bit for bit."""
         if batch is not None:
             with memory_advice("initialising actnorm", "a smaller --n_batch_init"):
-                self.glow.initialize(self._input(batch))
+                self.glow.initialize(self._input(batch), labels=batch.labels)
         if self._comm.size > 1:
             for variable in self.glow.store.by_name.values():
                 variable.assign(self._comm.broadcast(None if self._comm.rank else variable.numpy()))
@@ -96,7 +96,7 @@ class Learner:
         """Return the name of the first layer whose result is not finite on this batch, if any."""
         for start in range(0, len(batch.images), self.plan.micro_batch):
             part = Batch(*(array[start : start + self.plan.micro_batch] for array in batch))
-            for name, output, log_det in self.glow.layer_outputs(self._input(part), part.labels):
+            for name, output, log_det in self._layer_outputs(part):
                 self._comm.progress()
                 # The loss squares the latents, so an output whose square overflows is already too large.
                 if not np.isfinite(tfops.sum_per_image(tf.square(output)) + log_det).all():
@@ -104,7 +104,12 @@ class Learner:
         return ""
 
     def _input(self, batch: Batch) -> tf.Tensor:
-        return self.glow.dequantization.forward(batch.images, batch.noise)[0]
+        return self.glow.uniform.forward(batch.images, batch.noise)[0]
+
+    def _layer_outputs(self, batch: Batch) -> Iterator[tuple[str, tf.Tensor, tf.Tensor]]:
+        x, term = self.glow.dequantization.forward(batch.images, batch.noise)
+        yield "dequantisation", x, term
+        yield from self.glow.layer_outputs(x, batch.labels)
 
     def _start_ema(self) -> None:
         for name, weight in self.optimizer.weights.items():

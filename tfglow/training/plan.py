@@ -147,28 +147,30 @@ def split_evenly(images: int, most: int) -> tuple[int, int]:
 
 def forward_flops(config: ModelConfig) -> int:
     """Return the FLOPs of one image's coupling networks. Training takes 3 times that, or 4 to recompute."""
-    return config.depth * sum(each.flops for _, _, cost in _levels(config) for each in cost.operations)
+    return sum(depth * each.flops for depth, _, _, cost in _levels(config) for each in cost.operations)
 
 
 def activation_bytes(config: ModelConfig, store: bool, on_gpu: bool = False) -> int:
     """Return an estimate of the memory that each image of a micro-batch needs."""
     kept = working = 0
-    for pixels, channels, cost in _levels(config):
+    for depth, pixels, channels, cost in _levels(config):
         stored = [each for each in cost.operations if not (each.cheap and on_gpu)]
         recorded = sum(each.channels for each in stored if store or each.channels <= channels)
-        kept += config.depth * pixels * (channels + recorded)
+        kept += depth * pixels * (channels + recorded)
         results = sum(each.channels for each in cost.operations)
-        working = max(working, pixels * (3 * results + 40 * channels))
+        working = max(working, pixels * (3 * results + (40 + 20 * config.components) * channels))
     return 4 * (kept + working)
 
 
 def coupling_weights(config: ModelConfig) -> int:
-    return config.depth * sum(cost.weights for _, _, cost in _levels(config))
+    return sum(depth * cost.weights for depth, _, _, cost in _levels(config))
 
 
-def _levels(config: ModelConfig) -> Iterator[tuple[int, int, "NetworkCost"]]:
-    """Yield the pixels and the channels of each level, and what its network costs."""
+def _levels(config: ModelConfig) -> Iterator[tuple[int, int, int, "NetworkCost"]]:
+    """Yield each level's steps, pixels and channels, and what its network costs; the dequantisation's too."""
     from tfglow.model import network_cost  # which imports TensorFlow
 
     for height, width, channels in config.level_shapes():
-        yield height * width, channels, network_cost(config, height, width, channels)
+        yield config.depth, height * width, channels, network_cost(config, height, width, channels)
+    if config.noise_depth:
+        yield from _levels(config.noise_config())

@@ -171,7 +171,8 @@ class Run:
         job = {"started": started, "step": step, "ranks": self._comm.size, "changed": changed}
         modules = map(sys.modules.get, ("tfglow", "tensorflow", "horovod", "mpi4py", "numpy"))
         versions = {module.__name__: module.__version__ for module in modules if module}
-        content = format_header(RUN_FORMAT, RUN_VERSION) | config | {
+        header = format_header(RUN_FORMAT, self._settings.format_version)
+        content = header | config | header | {
             "settings": self._settings.to_json(),
             "schedule": dataclasses.asdict(self.schedule),
             "data_fingerprint": data_fingerprint,

@@ -193,10 +193,10 @@ class Step:
         for _ in range(self.cuts):
             with step_loop.using(step_loop.Recording()) as recording:
                 memory.append((state, recording.values))
-                state = self._glow.next_level(self._or_start(state, batch), compute)
+                state = self._glow.next_level(self._or_start(state, batch, compute), compute)
         with tf.GradientTape() as tape:
             tape.watch(tensors_in(state))
-            losses = self._glow.finish_losses(self._or_start(state, batch), batch.labels, compute)
+            losses = self._glow.finish_losses(self._or_start(state, batch, compute), batch.labels, compute)
             loss = tf.reduce_sum(losses.loss * batch.shares)
         d_state, gradients = tape.gradient(loss, [tensors_in(state), self._optimizer.weights])
         sums = {LOSSES: tf.reduce_sum(tf.stack(losses) * batch.shares, 1)} | _connected(gradients)
@@ -209,13 +209,15 @@ class Step:
         compute, (state, values) = tfops.Compute(self._plan.store, self._plan.bfloat16, factors), memory
         with tf.GradientTape() as tape, step_loop.using(step_loop.Recording(list(values), replaying=True)):
             tape.watch(tensors_in(state))
-            after = self._glow.next_level(self._or_start(state, batch), compute)
+            after = self._glow.next_level(self._or_start(state, batch, compute), compute)
         sources = [tensors_in(state), self._optimizer.weights]
         d_state, gradients = tape.gradient(tensors_in(after), sources, d_after)
         return _connected(gradients), d_state
 
-    def _or_start(self, state: State | None, batch: MicroBatch) -> State:
-        return self._glow.start_losses(batch.images, batch.noise) if state is None else state
+    def _or_start(self, state: State | None, batch: MicroBatch, compute: tfops.Compute) -> State:
+        if state is not None:
+            return state
+        return self._glow.start_losses(batch.images, batch.noise, labels=batch.labels, compute=compute)
 
     def _update(self, addends: list[Tensors], squares: Tensors, step_size: tf.Tensor) -> tf.Tensor:
         """Return the losses, the gradient's norm, and whether the step was taken."""

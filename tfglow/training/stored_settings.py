@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from tfglow.checkpoints.reading import read_settings
 from tfglow.communicator import Communicator, Phase
-from tfglow.config import Scope, Settings
+from tfglow.config import LATER_OPTIONS, Scope, Settings
 from tfglow.errors import CheckpointError
 from tfglow.flags import AUTO, PRESETS, Flags, as_command_line, not_overruled
 from tfglow.problems import get_problem
 from tfglow.training.run import stored_flags
 
-# The settings that decide which weights a model has.
-SHAPING = ("width", "depth", "n_levels", "flow_permutation", "flow_coupling")
+# The settings that decide which weights a model has, or what they mean.
+SHAPING = (
+    "width", "depth", "n_levels", "flow_permutation", "flow_coupling",
+    *LATER_OPTIONS, "noise_depth", "blocks", "components",
+)  # fmt: skip
 ADDABLE = ("learntop", "ycond", "weight_y")  # their layers start at zero
 FROM_THE_DATA = ("channels", "n_y")  # 0 while it is not known
 

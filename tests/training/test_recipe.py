@@ -1,0 +1,75 @@
+"""--recipe, and runs with all the options beside the 2018 model."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import TINY, read_lines, run_train
+from tfglow.checkpoints import read_model
+from tfglow.config import Settings
+from tfglow.errors import CheckpointError, UsageError
+from tfglow.flags import ignored_flags, parse_settings, settings_of
+from tfglow.training.stored_settings import model_flags
+
+EVERY_OPTION = [
+    *("--recipe", "modern", "--flow_coupling", "2", "--network", "residual", "--n_levels", "2"),
+    *("--ycond", "--condition", "couplings", "--lr_schedule", "constant"),
+]
+
+
+@pytest.mark.quick
+def test_flags_win_over_the_preset_and_that_over_the_recipe():
+    settings = parse_settings(
+        ["--preset", "cifar10-modern", "--dequantization", "uniform", "--epochs_warmup=2"]
+    )
+    assert (settings.dequantization, settings.logit, settings.optimizer) == ("uniform", 0.05, "adam")
+    assert settings.warmup_steps == -1
+    assert settings_of({"recipe": 2018}) == Settings() and not Settings().later_options
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (dict(logit=0.5), "--logit 0.5 is out of range"),
+        (dict(logit=1e-9), "1e-06 up to 0.5"),
+        (dict(condition="couplings"), "Add --ycond"),
+        (dict(condition="couplings", ycond=True, weight_y=0.1), "needs no classifier"),
+        (dict(recipe="new"), "one of 2018, modern"),
+    ],
+)
+def test_wrong_options_are_refused(flags, message):
+    with pytest.raises(UsageError, match=message):
+        settings_of(flags).model_config()
+
+
+@pytest.mark.quick
+def test_the_size_of_an_option_that_is_off_is_named():
+    found = ignored_flags(settings_of(dict(blocks=3, components=8, noise_depth=4)), 1)
+    assert sorted(line.split()[0] for line in found) == ["--blocks", "--components", "--noise_depth"]
+
+
+@pytest.mark.quick
+def test_a_run_that_starts_from_a_model_takes_its_options():
+    modern = settings_of({"recipe": "modern"})
+    assert model_flags(modern, Settings(), {}, "it")["logit"] == modern.logit
+    assert model_flags(Settings(), modern, {"recipe": "modern"}, "it")["dequantization"] == "uniform"
+    with pytest.raises(CheckpointError, match="--logit: the model has 1e-06, this job 0.05"):
+        model_flags(modern, Settings(logit=0.05), {"logit": 0.05}, "it")
+
+
+@pytest.mark.mpi
+def test_every_option_resumes_exactly_and_on_other_ranks(tmp_path):
+    def train(name, steps, **options):
+        result = run_train(*TINY, *EVERY_OPTION, "--logdir", tmp_path / name, "--max_steps", steps, **options)
+        assert result.returncode == 0, result.output
+        return [line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")]
+
+    whole = train("whole", 6)
+    train("parts", 3)
+    assert train("parts", 6) == whole
+    np.testing.assert_equal(read_model(tmp_path / "parts").weights, read_model(tmp_path / "whole").weights)
+    assert train("ranks", 6, ranks=2) == pytest.approx(whole, rel=1e-4)
+    for name in ("config.json", "checkpoints/best/checkpoint.json"):
+        assert json.loads((tmp_path / "whole" / name).read_text())["version"] == 2
