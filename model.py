@@ -19,6 +19,7 @@ from tfglow.config import CLASS_GRID, USUAL_SCALE_BOUND, ModelConfig, Permutatio
 from tfglow.errors import UsageError
 from tfglow.host import require_memory
 from tfglow.tfops import Activation, Compute, Evaluate, Factors, Tensor
+from tfglow.units import PICTURES, Units
 from tfglow.weights import STEP, Weights
 
 KERNEL_DEVIATION = 0.05
@@ -84,14 +85,15 @@ class UniformDequantization(NamedTuple):
     """From pixels to reals: each value is spread evenly over its bin (equation 2)."""
 
     n_bits: int
+    units: Units = PICTURES
 
     def forward(self, images: Tensor, noise: Tensor, compute: Compute | None = None) -> tuple[Tensor, Tensor]:
         """Return the flow's input x, and this layer's term of the bound, -log q(x | images), in nats."""
-        x = tfops.dequantize(images, noise, self.n_bits)
+        x = tfops.dequantize(images, noise, self.n_bits, self.units)
         return x, self.log_volume(x)
 
     def inverse(self, x: Tensor) -> Tensor:
-        return tfops.quantize(x, self.n_bits)
+        return tfops.quantize(x, self.n_bits, self.units)
 
     def log_volume(self, x: Tensor) -> Tensor:
         """Return the log-volume of one image's bin."""
@@ -349,7 +351,7 @@ class Glow(tf.Module):
         self.class_embedding = _new_dense(store, "model/prior/y_emb", classes, both) if classes else None
         classifies = classes and config.weight_y > 0
         self.classifier = _new_dense(store, "model/classifier", channels, classes) if classifies else None
-        self.uniform = UniformDequantization(config.n_bits)
+        self.uniform = UniformDequantization(config.n_bits, config.units)
         self.dequantization = _new_dequantization(store, config, self.uniform)
         self.logit = later_layers.Logit(config.logit) if config.logit else None
         self.class_context = _new_class_context(store, config) if config.class_channels else None
@@ -364,7 +366,7 @@ class Glow(tf.Module):
         context: Tensor | None = None,
     ) -> tuple[list[Tensor], Tensor]:
         """Return the latents, standardised by their priors and finest first, and the log-determinant."""
-        state = self._to_the_top(self._entering(x, 0.0, context, labels), labels, compute or Compute())
+        state = self._to_the_top(self.enter(x, 0.0, context, labels), labels, compute or Compute())
         return list(state.latents), state.log_det
 
     def inverse(
@@ -397,7 +399,7 @@ class Glow(tf.Module):
     ) -> Losses:
         """Return the losses of float images that have been dequantised uniformly."""
         x = self._checked(x, self.config.image_shape)
-        state = self._entering(x, self.uniform.log_volume(x), context, labels)
+        state = self.enter(x, self.uniform.log_volume(x), context, labels)
         return self.finish_losses(state, labels, compute or Compute())
 
     def pixel_losses(
@@ -408,7 +410,7 @@ class Glow(tf.Module):
         compute: Compute | None = None,
         context: Tensor | None = None,
     ) -> Losses:
-        """Return the losses of uint8 images, which training lowers. `noise` lies in [0, 2^-bits)."""
+        """Return the losses of pixels, which training lowers. `noise` lies in [0, 2^-bits)."""
         state = self.start_losses(images, noise, context, labels, compute)
         return self.finish_losses(state, labels, compute or Compute())
 
@@ -422,7 +424,7 @@ class Glow(tf.Module):
         labels: Tensor | None = None,
         compute: Compute | None = None,
     ) -> State:
-        return self._entering(*self.dequantization.forward(images, noise, compute), context, labels)
+        return self.enter(*self.dequantization.forward(images, noise, compute), context, labels)
 
     def next_level(self, state: State, compute: Compute) -> State:
         """Run one more level and its split."""
@@ -463,7 +465,7 @@ class Glow(tf.Module):
 
     def initialize(self, x: Tensor, context: Tensor | None = None, labels: Tensor | None = None) -> None:
         """Give every actnorm's output zero mean and unit deviation on this batch (section 3.1)."""
-        z, _, context, _ = self._entering(x, 0.0, context, labels)
+        z, _, context, _ = self.enter(x, 0.0, context, labels)
         if isinstance(self.dequantization, later_layers.VariationalDequantization):
             self.dequantization.initialize(self._checked(x, self.config.image_shape))
         for level in self.levels:
@@ -473,7 +475,7 @@ class Glow(tf.Module):
         self, x: Tensor, labels: Tensor | None = None, context: Tensor | None = None
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield each layer's name, output and log-determinant. Slow: for finding an overflow."""
-        z, _, context, _ = self._entering(x, 0.0, context, labels)
+        z, _, context, _ = self.enter(x, 0.0, context, labels)
         for number, level in enumerate(self.levels):
             z, steps = tfops.squeeze(z), level.steps()
             nn = partial(tfops.evaluate, context=_at_size_of(z, context))
@@ -494,9 +496,8 @@ class Glow(tf.Module):
         """Set the weights from arrays under their 2018 names."""
         weights.assign(self.store.by_name, named)
 
-    def _entering(
-        self, x: Tensor, term: Tensor | float, context: Tensor | None, labels: Tensor | None
-    ) -> State:
+    def enter(self, x: Tensor, term: Tensor | float, context: Tensor | None, labels: Tensor | None) -> State:
+        """Return what the first level takes. `term` is the dequantisation's share of the bound."""
         x = self._checked(x, self.config.image_shape)
         z, log_det = (x, 0.0) if self.logit is None else self.logit.forward(x)
         return State(z, tf.cast(term, x.dtype) + log_det, self._whole_context(context, labels))
@@ -637,7 +638,7 @@ class Layers(NamedTuple):
 
 def _new_network(store: Weights, name: str, config: ModelConfig, channels: int) -> Network:
     # Another class's weights go under its own name, so that they never load into the wrong network.
-    kind = config.network or (later_layers.ResidualNetwork if config.residual_blocks else Network)
+    kind: Any = config.network or (later_layers.ResidualNetwork if config.residual_blocks else Network)
     new = Layers(store, f"{name}/{'f1' if kind is Network else kind.__name__}", config.depth)
     inputs = channels // 2 + config.context_channels + config.class_channels
     blocks = [config.residual_blocks] if config.residual_blocks else []

@@ -20,6 +20,7 @@ from tfglow.step_loop import Evaluate as Evaluate
 from tfglow.step_loop import evaluate as evaluate
 from tfglow.step_loop import nth as nth
 from tfglow.step_loop import run_steps as run_steps
+from tfglow.units import PICTURES, Units
 
 Tensor: TypeAlias = tf.Tensor
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -36,18 +37,26 @@ MAX_FOLDED_ON_A_CPU = 2**20  # values of a level's kernel
 # Pixels and densities
 
 
-def dequantize(images: Tensor, noise: Tensor, n_bits: int) -> Tensor:
-    """Map uint8 pixels to the flow's input in [-0.5, 0.5). `noise` lies in [0, 2^-bits)."""
+def dequantize(images: Tensor, noise: Tensor, n_bits: int, units: Units = PICTURES) -> Tensor:
+    """Map pixels, by default uint8, to the flow's input in [-0.5, 0.5). `noise` lies in [0, 2^-bits)."""
     noise = tf.convert_to_tensor(noise)
-    levels = tf.floor(tf.cast(images, noise.dtype) / 2 ** (8 - n_bits))
+    if units == PICTURES:
+        levels = tf.floor(tf.cast(images, noise.dtype) / 2 ** (8 - n_bits))
+    else:  # in float64, as the range may be narrow and far from zero
+        values = tf.clip_by_value(tf.cast(images, tf.float64), np.float64(units.low), np.float64(units.high))
+        levels = tf.floor((values - units.low) / units.step(n_bits))
+        levels = tf.minimum(tf.cast(levels, noise.dtype), 2**n_bits - 1)
     return levels / 2**n_bits - 0.5 + noise
 
 
-def quantize(x: Tensor, n_bits: int) -> Tensor:
-    """Map the flow's output to uint8 pixels. NaN becomes black."""
-    values = tf.floor((x + 0.5) * 2**n_bits) * 2 ** (8 - n_bits)
-    values = tf.where(tf.math.is_nan(values), tf.zeros_like(values), values)
-    return tf.cast(tf.clip_by_value(values, 0, 255), tf.uint8)
+def quantize(x: Tensor, n_bits: int, units: Units = PICTURES) -> Tensor:
+    """Map the flow's output to pixels, by default uint8. NaN becomes black, and a float its bin's centre."""
+    levels = tf.floor((x + 0.5) * 2**n_bits)
+    levels = tf.where(tf.math.is_nan(levels), tf.zeros_like(levels), levels)
+    if units == PICTURES:
+        return tf.cast(tf.clip_by_value(levels * 2 ** (8 - n_bits), 0, 255), tf.uint8)
+    values = units.low + units.step(n_bits) * (tf.cast(levels, tf.float64) + (0.5 if units.is_float else 0.0))
+    return tf.cast(tf.clip_by_value(values, np.float64(units.low), np.float64(units.high)), units.dtype)
 
 
 def bits_per_dim(log_prob: Tensor, image_shape: Sequence[int], n_bits: int) -> Tensor:

@@ -20,6 +20,7 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from tfglow.anomaly import calibration_size
 from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.checkpoint import MAX_JSON_BYTES
 from tfglow.checkpoints.store import BEST
@@ -153,6 +154,7 @@ class Training:
         if len(json.dumps(self._class_names, indent=2)) > MAX_JSON_BYTES // 2:
             world.say("warning: the classes' names are too long to keep with the model: it will take numbers")
             self._class_names = ()
+        self._calibrations: dict[str, Any] = {}
         self._validated_step, self._unlogged = -1, dict[str, Any]()
         self._evaluation_due = bool(run.resumed and run.resumed.extra.get("evaluation_due"))
         world.say(
@@ -361,6 +363,8 @@ class Training:
             means = self.learner.mean_losses(read, range(count), "validating")
             with self.learner.optimizer.ema_weights():
                 averaged = self.learner.mean_losses(read, range(count), "validating the EMA")["bits_x"]
+            if self.settings.calibrate:
+                self._calibrations = self.world.together(lambda: {} if self.world.rank else self._calibrate())
         record = metrics.where() | means | {"n_examples": count, "bits_x_ema": averaged}
         self.run.logs.validation(record)
         self._validated_step = metrics.step
@@ -371,6 +375,9 @@ class Training:
         if best := means["loss"] < metrics.best_loss:
             metrics.best_loss, metrics.best = means["loss"], record
         return best
+
+    def _calibrate(self) -> dict[str, Any]:
+        return self.learner.calibrations(self.data.calibration_batch(calibration_size(self.data.image_shape)))
 
     def _draw_samples(self, suffix: str = "") -> Path | None:
         """Write a grid for each temperature, and return the one most worth a look, if it was written."""
@@ -423,7 +430,10 @@ class Training:
                 extra["evaluation_due"] = True
             state = metrics.step, metrics.position, metrics.best_loss, self.data.fingerprint, extra
             arrays = self.learner.arrays()
-            self.run.save(Snapshot(self.settings, self.schedule, *state, arrays, self._class_names), best)
+            calibrations = self._calibrations if self._validated_step == metrics.step else {}
+            self.run.save(
+                Snapshot(self.settings, self.schedule, *state, arrays, self._class_names, calibrations), best
+            )
 
     def _require_finite_loss(self) -> None:
         last_batch = range(self.metrics.position - self.schedule.global_batch, self.metrics.position)

@@ -17,9 +17,11 @@ from tfglow.errors import DataError, UsageError
 from tfglow.host import require_memory
 from tfglow.images import Shape, fit_images
 from tfglow.problems import Problem, get_problem
+from tfglow.units import PICTURES, SAMPLED_VALUES, Units, ValueSurvey
 
 SPLITS = ("train", "validation")
 NO_PATCHES = "warning: --augment crop has no effect: the images are no larger than --image_size"
+SURVEYED = 256  # images whose values are looked at
 DRAWS = 9  # random numbers for each image: two place a crop, the rest augment it
 
 
@@ -37,10 +39,12 @@ class DataSettings:
     pmap: int
     trained_on: str | None  # see `open_data`
     patches: bool = False  # --augment crop
+    value_range: str = ""
+    read_as: str = "auto"
 
     @classmethod
     def of(cls, settings: Settings, trained_on: str | None = None) -> Self:
-        plain = ("category", "data_dir", "size", "channels", "n_y", "ycond", "pmap")
+        plain = ("category", "data_dir", "size", "channels", "n_y", "ycond", "pmap", "value_range", "read_as")
         values = {name: getattr(settings, name) for name in plain}
         patches = "crop" in settings.augment
         return cls(get_problem(settings.problem), trained_on=trained_on, patches=patches, **values)
@@ -61,7 +65,7 @@ def warn_if_elsewhere(found: Path, data_dir: str, comm: Communicator) -> None:
 class Batch(NamedTuple):
     """Images with their labels and their dequantisation noise."""
 
-    images: np.ndarray  # uint8 [N,H,W,C]
+    images: np.ndarray  # [N,H,W,C], in the data's own type
     labels: np.ndarray  # int32 [N]
     noise: np.ndarray  # float32 [N,H,W,C], in [0, 2^-bits)
 
@@ -98,6 +102,8 @@ class Source:
     n_classes: int = 0
     class_names: tuple[str, ...] = ()
     attribute_names: tuple[str, ...] = ()
+    units: Units = PICTURES
+    extremes: tuple[float, ...] = ()  # the least and the greatest value, where they are known
 
 
 class Dataset:
@@ -106,8 +112,10 @@ class Dataset:
     def __init__(self, source: Source, settings: Settings) -> None:
         self._source, self._seed, self._n_bits = source, settings.seed, settings.n_bits_x
         self._augmentations = get_problem(settings.problem).augmentations[: settings.dal]
+        self._has_patches = "crop" in settings.augment
         self._turns = {"flip", "rotate90"}.intersection(settings.augment.split(","))
         self.image_shape = source.image_shape
+        self.units = settings.for_values(source.units).units
         self.fingerprint = source.fingerprint
         self.class_names = source.class_names
         self.attribute_names = source.attribute_names
@@ -120,8 +128,22 @@ class Dataset:
         """Return one line with the data's name, counts and shape."""
         shape = "x".join(map(str, self.image_shape))
         classes = f", {self.n_classes:,} classes" if self.n_classes > 1 else ""
+        values = "" if self.units == PICTURES else f", {self.units} at {self._n_bits} bits"
         counts = f"{self.n_train:,} training and {self.n_validation:,} validation images"
-        return f"{self._source.name}: {counts} of {shape}{classes}"
+        return f"{self._source.name}: {counts} of {shape}{values}{classes}"
+
+    def value_losses(self) -> list[str]:
+        """Return a sentence for each way in which the model's levels lose values, as some images show."""
+        if self.units == PICTURES:
+            return []
+        count = min(self.n_train, SURVEYED, max(1, 4 * SAMPLED_VALUES // math.prod(self.image_shape)))
+        corners = order.uniform_at(range(count), 2, 0, order.Stream.DRAWS)
+        images, _ = self._source.splits["train"].read(np.arange(count) * self.n_train // count, corners)
+        survey = ValueSurvey(count, self.units)
+        for image in images:
+            survey.add(image)
+        survey.least, survey.most = self._source.extremes or (survey.least, survey.most)
+        return survey.losses(self.units, self._n_bits)
 
     def train_batch(self, positions: range) -> Batch:
         """Return these positions of the endless, shuffled, augmented stream."""
@@ -132,6 +154,12 @@ class Dataset:
     def validation_batch(self, indices: range) -> Batch:
         """Return these validation images."""
         return self.split_batch("validation", indices)
+
+    def calibration_batch(self, count: int) -> Batch:
+        """Return up to `count` validation images; with --augment crop, several patches of each if need be."""
+        stored = self.split_size("validation")
+        count = count if self._has_patches else min(count, stored)
+        return self._batch("validation", np.arange(count) * stored // count, range(count), augmented=False)
 
     def split_batch(self, split: str, indices: range) -> Batch:
         """Return images in their stored order, not augmented."""
@@ -166,13 +194,13 @@ class Dataset:
         split, number = self._source.splits[name], SPLITS.index(name)
         noise = order.noise_at(positions, self.image_shape, self._n_bits, self._seed, number)
         if not positions:
-            return Batch(np.empty(noise.shape, np.uint8), np.empty(0, np.int32), noise)
+            return Batch(np.empty(noise.shape, self.units.dtype), np.empty(0, np.int32), noise)
         draws = order.uniform_at(positions, DRAWS, self._seed, order.Stream.DRAWS, number)
         images, labels = split.read(indices, draws[:, :2])
         self._check_labels(split, indices, labels)
         if augmented and self._augmentations:
             images = getattr(augment, self._augmentations[-1])(images, draws[:, 2:])
-        images = fit_images(images, self.image_shape)
+        images = self.units.clip(fit_images(images, self.image_shape))
         if augmented and self._turns:
             images = self._turned(images, positions)
         return Batch(images, labels.astype(np.int32), noise)

@@ -12,6 +12,7 @@ from tfglow.data_loaders.convert.layout import evenly_held_out
 from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, Source
 from tfglow.errors import DataError
 from tfglow.images import pad
+from tfglow.units import Units
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class ArrayData:
             raise DataError("the ranks were given different images or labels", fix=fix)
         if self.train is None:
             source = stored()
+            if (dtype := given["validation"].images.dtype) != source.units.dtype:
+                summary = f"the validation images are {dtype}, and the data {source.units.dtype}"
+                raise DataError(summary, fix="Give both in one type.")
             comm.say(
                 f"warning: the data's own {len(source.splits['validation']):,} validation images are not used"
             )
@@ -76,7 +80,12 @@ class ArrayData:
             comm.say(NO_PATCHES)
         n_classes = 1 + max(int(split.labels.max()) for split in given.values()) if settings.ycond else 0
         shape, names = (*size, settings.channels), self.class_names
-        return Source("an array", given, shape, fingerprint, max(n_classes, len(names)), names)
+        arrays = [split.images for split in given.values()]
+        extremes = min(each.min().item() for each in arrays), max(each.max().item() for each in arrays)
+        units = Units.covering(self.train.images.dtype.name, *extremes)
+        return Source(
+            "an array", given, shape, fingerprint, max(n_classes, len(names)), names, (), units, extremes
+        )
 
     def _splits(self, comm: Communicator) -> dict[str, ArraySplit]:
         train = self.train

@@ -44,7 +44,19 @@ def open_data(
     `trained_on` is None for a new run. For a stored model it is the fingerprint of the data that the
     model was trained on, or "" if that is not known; data that was accepted then is not refused now.
     """
-    return Dataset(open_source(settings, team or SingleProcess(), trained_on), settings)
+    comm = team or SingleProcess()
+    source = open_source(settings, comm, trained_on)
+    if trained_on is not None and not settings.value_type:
+        comm.together(lambda: _require_pictures(source))
+    return open_stream(source, settings, comm)
+
+
+def open_stream(source: Source, settings: Settings, comm: Communicator) -> Dataset:
+    """Return the stream of opened data, and warn of values that the model will not keep."""
+    data = comm.together(lambda: Dataset(source, settings))
+    for sentence in comm.together(lambda: [] if comm.rank else data.value_losses()):
+        comm.say(f"warning: {sentence}")
+    return data
 
 
 def open_source(settings: Settings, comm: Communicator, trained_on: str | None) -> Source:
@@ -64,6 +76,12 @@ def open_source(settings: Settings, comm: Communicator, trained_on: str | None) 
     return source
 
 
+def _require_pictures(source: Source) -> None:
+    if source.units.dtype != "uint8":
+        fix = "Make those of it with `tfglow convert --read_as pictures`."
+        raise DataError(f"{source.name} is {source.units}, and the model takes 8-bit pictures", fix=fix)
+
+
 def _require_a_patch_size(settings: DataSettings) -> None:
     if settings.patches and settings.size is None:
         raise UsageError("--augment crop needs the size of a patch", fix="Give --image_size.")
@@ -80,6 +98,8 @@ def _ignored_flags(settings: Settings, problem: Problem, is_new: bool) -> dict[s
         reasons["pmap"] = f"{problem.name} is not read from shards"
     if _MODULES[problem.loader] is not shard_source:
         reasons["category"] = f"{problem.name} has no categories"
+    if problem.loader is not Loader.CUSTOM:
+        reasons["read_as"] = f"{problem.name} is not converted from your own files"
     if problem.loader is Loader.SYNTHETIC:
         reasons["data_dir"] = f"{problem.name} reads no files"
     return {name: why for name, why in reasons.items() if getattr(settings, name) != getattr(Settings, name)}

@@ -15,6 +15,9 @@ API = {
     "tfglow.model": """
         Glow Losses Level FlowStep ActNorm InvertibleConv1x1 Mix Reordering PlainMatrix LUMatrix
         AdditiveCoupling AffineCoupling Network Layers Linear Hidden Split Gaussian UniformDequantization""",
+    "tfglow.later_layers": """
+        Logit VariationalDequantization BoundedCoupling MixtureCoupling ResidualNetwork ClassContext""",
+    "tfglow.units": "Units",
     "tfglow.tfops": """
         dequantize quantize bits_per_dim standard_normal_log_prob scale sigmoid_and_log channel_moments
         squeeze unsqueeze halves join evens_and_odds pixels sum_per_image exact_matmul mix_channels invert

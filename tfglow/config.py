@@ -13,18 +13,20 @@ from typing import Any, NamedTuple, Self
 from tfglow.errors import MAX_NAMED, UsageError, did_you_mean, short_list
 from tfglow.problems import PROBLEMS, TFDS_PREFIX, get_problem
 from tfglow.ranges import check_whole
+from tfglow.units import MAX_BITS, PICTURES, TYPES, Units, parse_range, spell_range
 
 MAX_SIDE, MAX_CHANNELS, MAX_CLASSES = 8192, 4096, 10**6
 MAX_WIDTH, MAX_DEPTH, MAX_LEVELS = 16384, 4096, 16
 MAX_BATCH = 2**24
 MAX_NUMBER = 10**30  # for a setting with no limit of its own, so that sums and products stay finite
 AUGMENTATIONS = ("flip", "rotate90", "crop")
+READINGS = ("auto", "pictures", "data")
 COSINE_FLOOR = 0.01  # of --lr
 USUAL_SCALE_BOUND = 2.0
 LEAST_LOGIT = 1e-6  # nearer the ends, float32 cannot tell the places within a pixel's bin apart
 CLASS_GRID, CLASS_CHANNELS = 16, 4  # of the learned picture that coupling networks get for a class
 MAX_COMPONENTS, MAX_BLOCKS = 256, 256
-# A model that sets any of these is not the 2018 program's, and has format version 2.
+# A model that sets any of these is not the 2018 program's; see `Settings.later_options`.
 LATER_OPTIONS = ("logit", "scale_bound", "dequantization", "network", "condition")
 
 PROBLEM_SIZES = {name: problem.size for name, problem in PROBLEMS.items() if problem.size}
@@ -100,6 +102,7 @@ class ModelConfig:
     residual_blocks: int = 0  # 0: the 2018 network
     noise_depth: int = 0  # steps of the flow that learns the dequantisation's noise; 0: uniform noise
     class_channels: int = 0  # of the class's learned picture, which joins the context
+    units: Units = PICTURES  # of the images that the model takes and gives
 
     def __post_init__(self) -> None:
         for size, most in zip(self.image_shape, (MAX_SIDE, MAX_SIDE, MAX_CHANNELS), strict=True):
@@ -107,6 +110,7 @@ class ModelConfig:
         check_whole("width", self.width, 1, MAX_WIDTH)
         check_whole("depth", self.depth, 1, MAX_DEPTH)
         check_whole("n_levels", self.n_levels, 1, MAX_LEVELS)
+        check_whole("n_bits", self.n_bits, 1, MAX_BITS)
         check_whole("n_classes", self.n_classes, 0, MAX_CLASSES)
         check_whole("context_channels", self.context_channels, 0, MAX_CHANNELS)
         check_whole("components", self.components, 0, MAX_COMPONENTS)
@@ -190,7 +194,8 @@ class Settings:
     data_dir: str = flag("", RANK, "where the data is; by default $TFGLOW_DATA, then ./data")
     image_size: Size | None = flag(None, MODEL, "N or HxW; -1 takes the problem's own")  # noqa: RUF009
     channels: int = flag(
-        0, MODEL, "1 grey, 3 colour; 0 takes the data's (3 for mnist-like sets)", least=0, most=MAX_CHANNELS)
+        0, MODEL, "1 grey, 3 colour, or any number; 0 takes the data's (3 for mnist-like sets)",
+        least=0, most=MAX_CHANNELS)
     n_y: int = flag(0, MODEL, "the number of classes; 0 takes the data's", least=0, most=MAX_CLASSES)
     dal: int = flag(1, RUN, "mnist and cifar10: 0 no augmentation, 1 shifts, 2 more", choices=(0, 1, 2))
     fmap: int = flag(1, RANK, "batches read at the same time; never changes a result", least=1, most=1024)
@@ -199,7 +204,9 @@ class Settings:
     width: int = flag(512, MODEL, "hidden channels of the coupling networks", least=1, most=MAX_WIDTH)
     depth: int = flag(32, MODEL, "flow steps in each level", least=1, most=MAX_DEPTH)
     n_levels: int = flag(3, MODEL, "levels; each halves the height and the width", least=1, most=MAX_LEVELS)
-    n_bits_x: int = flag(8, MODEL, "bits kept of each pixel value", least=1, most=8)
+    n_bits_x: int = flag(
+        8, MODEL, "bits kept of each value; deeper data keeps its own unless this is given",
+        least=1, most=MAX_BITS)
     flow_permutation: int = flag(
         2, MODEL, "0 reverse, 1 shuffle, 2 1x1 convolution, 3 the same in LU form", choices=(0, 1, 2, 3))
     flow_coupling: int = flag(0, MODEL, "0 additive, 1 affine, 2 a mixture of logistics", choices=(0, 1, 2))
@@ -295,6 +302,12 @@ class Settings:
     condition: str = flag(
         "prior", MODEL, "where the class of --ycond enters: the top prior, or every coupling too",
         choices=("prior", "couplings"))
+    value_range: str = flag("", MODEL, "LOW,HIGH: the ends of the model's range; by default the data's")
+    value_type: str = flag("", MODEL, f"one of {', '.join(TYPES)}; by default the data's")
+    read_as: str = flag(
+        "auto", RUN, "pictures: 8 bits, as a viewer shows them; data: as stored; auto: data, if that is more",
+        choices=READINGS)
+    calibrate: bool = flag(False, JOB, "calibrate anomaly maps at each validation, and store that")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -309,13 +322,18 @@ class Settings:
             raise UsageError("--condition couplings needs a class to give them", fix="Add --ycond.")
         if self.condition == "couplings" and self.weight_y:
             raise UsageError(
-                "--weight_y cannot train a classifier on latents that --condition couplings has told the class",
+                "--weight_y would train a classifier on latents that were made from the class",
                 fix="Use --weight_y 0: `tfglow classify` needs no classifier.",
             )
         if self.n_test == 0:
             raise UsageError("--n_test 0 leaves nothing to validate on", fix="Use --n_test 1, or -1 for all.")
         if self.size is not None:
             _check_levels(self.size, self.n_levels)
+        if self.value_range:
+            object.__setattr__(self, "value_range", spell_range(*parse_range(self.value_range)))
+        if self.value_type not in ("", *TYPES):
+            fix = f"Use one of {', '.join(TYPES)}."
+            raise UsageError(f"--value_type {self.value_type} is not known", fix=fix)
         object.__setattr__(self, "augment", _augmentations_in_order(self.augment))
         if "rotate90" in self.augment and self.size and self.size.height != self.size.width:
             raise UsageError(
@@ -333,7 +351,23 @@ class Settings:
         """The settings by which the model is not one that the 2018 program could run."""
         values = {name: getattr(self, name) for name in LATER_OPTIONS}
         changed = {name: value for name, value in values.items() if value != getattr(Settings, name)}
-        return changed | ({"flow_coupling": 2} if self.flow_coupling == 2 else {})
+        if self.flow_coupling == 2:
+            changed["flow_coupling"] = 2
+        if self.units != PICTURES:
+            changed |= {"value_type": self.units.dtype, "value_range": self.units.range}
+        return changed
+
+    @property
+    def units(self) -> Units:
+        """The type and the range of the images. Until the data tells them, they follow from other flags."""
+        if not self.value_range:
+            dtype = self.value_type or ("uint8" if self.n_bits_x <= 8 else "uint16")
+            most = 1 if dtype.startswith("float") else 2 ** min(self.n_bits_x, 15 + (dtype != "int16")) - 1
+            return Units.covering(dtype, 0, most)
+        low, high = parse_range(self.value_range)
+        whole = "int32" if low < 0 else "uint8" if high <= 255 and self.n_bits_x <= 8 else "uint16"
+        is_whole = low % 1 == 0 == high % 1 and high - low >= 255 and high < 2**16
+        return Units(self.value_type or (whole if is_whole else "float32"), low, high)
 
     @property
     def format_version(self) -> int:
@@ -360,6 +394,21 @@ class Settings:
             self, image_size=Size(height, width), channels=channels, n_y=self.n_y or n_classes
         )
 
+    def for_values(self, own: Units, choose_bits: bool = False) -> Self:
+        """Return these settings for data of these units; with `choose_bits`, at the data's own depth."""
+        if self.value_type not in ("", own.dtype):
+            raise UsageError(
+                f"the data is {own}, and the model takes {self.value_type}",
+                fix=f"Give that type, or train with --value_type {own.dtype} --value_range {own.range}.",
+            )
+        if own.dtype == "uint8" and self.n_bits_x > 8:
+            raise UsageError(f"--n_bits_x {self.n_bits_x} is too many for 8-bit data", fix="The most is 8.")
+        units = Units(own.dtype, *parse_range(self.value_range)) if self.value_range else own
+        if units == PICTURES:
+            return self
+        bits = min(units.depth, MAX_BITS) if choose_bits else self.n_bits_x
+        return dataclasses.replace(self, value_type=units.dtype, value_range=units.range, n_bits_x=bits)
+
     def model_config(self, network: type | None = None) -> ModelConfig:
         """Return the architecture that these settings describe."""
         if self.ycond and not self.n_y:
@@ -382,6 +431,7 @@ class Settings:
             residual_blocks=self.blocks if self.network == "residual" else 0,
             noise_depth=self.noise_depth if self.dequantization == "variational" else 0,
             class_channels=CLASS_CHANNELS if self.condition == "couplings" else 0,
+            units=self.units,
         )
 
     def real_batch(self, at_anchor_size: int) -> int:
@@ -474,6 +524,8 @@ def parse_value(name: str, value: Any) -> Any:
         return None if text == "-1" else Size.parse(text)
     if name == "augment" and isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
         return ",".join(value)
+    if name == "value_range" and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     kind: type = type(field.default)
     if not isinstance(value, list | tuple | dict) and not getattr(value, "ndim", 0):
         with suppress(KeyError, ValueError):

@@ -29,7 +29,8 @@ from tfglow.train import Training, check_ranks, start_device
 from tfglow.training.logs import STEPS, VALIDATIONS, read_records
 from tfglow.training.run import Run
 from tfglow.training.setup import open_job
-from tfglow.training.stored_settings import model_flags
+from tfglow.training.stored_settings import OF_THE_VALUES, model_flags
+from tfglow.units import stored_type
 
 History = dict[str, list[dict[str, Any]]]
 
@@ -56,6 +57,8 @@ def fit(
     settings = settings_of(given)
     if is_path and labels is not None:
         raise UsageError("labels go with an array, not with a path", fix="Put each class in a subfolder.")
+    if is_trained and not is_path:
+        data = inputs.check_values(data, glow.config.units)
     names = _class_names(glow, labels) if settings.ycond else ()
     arrays = ArrayData(
         None if is_path else _split("train", data, labels, settings, names),
@@ -120,6 +123,8 @@ def _given(glow: LoadedGlow, flags: Flags, path: str, is_trained: bool) -> Flags
     given |= {"image_size": model["image_size"], "channels": glow.image_shape[2]}
     if not glow.settings.ycond:
         del model["n_y"]
+    if not is_trained:  # what the caller has not said of the values, the data decides
+        model = {name: value for name, value in model.items() if name not in OF_THE_VALUES}
     is_fixed = glow.source != IN_MEMORY or flags.keys() & {"width", "depth"} or given["preset"] in PRESETS
     if is_trained or is_fixed or given["preset"] != AUTO:
         given = model | given
@@ -144,7 +149,12 @@ def _split(name: str, images: Any, labels: Any, settings: Settings, names: tuple
     config = dataclasses.replace(settings, n_y=settings.n_y or MAX_CLASSES).model_config()
     height, width, _ = config.image_shape
     patches = array[:, :height, :width] if "crop" in settings.augment and array.ndim == 4 else array
-    inputs.check_images(patches, config)
+    inputs.check_shape(patches, config)
+    inputs.check_finite(array, f"{name} images")
+    array = array.astype(
+        settings.value_type if settings.value_type.startswith("float") else stored_type(array.dtype),
+        copy=False,
+    )
     if not len(array):
         raise UsageError(f"there are no {name} images", fix="Give at least one.")
     if labels is not None and not settings.ycond:

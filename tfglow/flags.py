@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -31,8 +32,8 @@ def _paper(
 RECIPES: dict[str, Flags] = {
     "2018": {},
     "modern": dict(
-        flow_coupling=1, learntop=True, logit=1e-6, scale_bound=USUAL_SCALE_BOUND, dequantization="variational",
-        optimizer="adam", clip_norm=5.0, lr_schedule="cosine", warmup_steps=100,
+        flow_coupling=1, learntop=True, logit=1e-6, scale_bound=USUAL_SCALE_BOUND,
+        dequantization="variational", optimizer="adam", clip_norm=5.0, lr_schedule="cosine", warmup_steps=100,
     ),
 }  # fmt: skip
 
@@ -53,8 +54,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cifar10-conditional": _paper("cifar10", 32, 3, 32, 5, 512, ycond=True, weight_y=0.01),
     "imagenet32-conditional": _paper("imagenet", 32, 3, 48, 5, 512, ycond=True, weight_y=0.01),
     "fashion-mnist": dict(
-        problem="fashion_mnist", image_size=28, channels=1, recipe="modern", width=64, depth=16, n_levels=2,
-        global_batch=32, lr=0.003, n_train=46000, polyak_epochs=0.25, max_minutes=30,
+        problem="fashion_mnist", image_size=28, channels=1, recipe="modern", flow_coupling=2, width=48,
+        depth=12, n_levels=2, global_batch=32, lr=0.004, n_train=46000, polyak_epochs=0.1, max_minutes=30,
     ),
     # Flow++'s sizes for CIFAR-10, in Glow's levels and without attention or dropout.
     "cifar10-modern": dict(
@@ -66,7 +67,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 _NAMES = [f"--{field.name}" for field in dataclasses.fields(Settings)]
 # Flags that came after the first release, oldest first. They never take an abbreviation from an older flag.
-LATER_FLAGS = [*_NAMES[_NAMES.index("--hang_timeout") + 1 :], "--config"]
+LATER_FLAGS = [*_NAMES[_NAMES.index("--hang_timeout") + 1 :], "--config", "--false_alarms"]
 # A flag that is given lifts the one that would otherwise win over it, if that comes from a preset or a file.
 LIFTS = {
     "n_batch_train": "global_batch",
@@ -93,6 +94,10 @@ USUAL_NAMES = {
 
 class Parser(argparse.ArgumentParser):
     """An argument parser that raises UsageError, and keeps the abbreviations of earlier releases."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1000,3000 is a value, not a flag
 
     def error(self, message: str) -> NoReturn:
         """Raise UsageError, naming the flag that was probably meant."""

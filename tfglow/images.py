@@ -41,6 +41,7 @@ _FORMATS = (
 _SIGNATURES = re.compile(
     rb"\xff\xd8|\xff\n|BM|8BPS|P[1-7Ff]\s|v/1\x01|#\?R|%!PS|%PDF|....(ftyp|JXL |jP  )|.{128}DICM|.*<svg", re.S
 )
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"iCCP", b"eXIf")  # those that change what is seen
 _SAVE_AS_PNG = "if a viewer opens it, save it as PNG"
 _LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
@@ -60,11 +61,19 @@ def read_pixels(picture: Picture, side: int = MAX_PICTURE_SIDE, name: str = "") 
     try:
         return _as_seen(picture) if isinstance(picture, Image.Image) else _decode(picture, side)
     except Exception as error:  # decoders raise nearly every built-in exception on damaged files
-        raise DataError(f"{name or 'the picture'} cannot be read: {_reason(error)}") from error
+        raise DataError(f"{name or 'the picture'} cannot be read: {failure_reason(error)}") from error
+
+
+def array_as_seen(values: np.ndarray) -> np.ndarray:
+    """Return `[H,W,C]` of any type as a viewer shows it. A second or fourth channel is transparency."""
+    if values.shape[2] > 4:
+        raise DataError(f"it has {values.shape[2]} channels, which a picture cannot show")
+    pixels = values if values.dtype == np.uint8 else _to_8_bits(values)
+    return _as_seen(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
 def fit_images(images: np.ndarray, image_shape: Shape, fit: str = "crop") -> np.ndarray:
-    """Crop or pad uint8 `[..., h, w, c]` about the centre, resize, and set the channels."""
+    """Crop or pad `[..., h, w, c]` about the centre, resize, and set the channels."""
     if fit not in FITS:
         raise UsageError(f"the fit {fit!r} is not known", fix=f"Use {' or '.join(FITS)}.")
     height, width, channels = image_shape
@@ -82,22 +91,23 @@ def fit_images(images: np.ndarray, image_shape: Shape, fit: str = "crop") -> np.
 
 
 def pad(images: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Centre `[..., h, w, c]` on black."""
+    """Centre `[..., h, w, c]` on black: for a type other than uint8, on its lowest value."""
     *leading, h, w, channels = images.shape
     top, left = (height - h) // 2, (width - w) // 2
-    padded = np.zeros((*leading, height, width, channels), images.dtype)
+    black = images.min() if images.size and images.dtype != np.uint8 else 0
+    padded = np.full((*leading, height, width, channels), black, images.dtype)
     padded[..., top : top + h, left : left + w, :] = images
     return padded
 
 
 def resize(images: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Give each new pixel the mean of the area that it covers. uint8 `[..., h, w, c]`."""
+    """Give each new pixel the mean of the area that it covers. `[..., h, w, c]` keeps its type."""
     if images.shape[-3:-1] == (height, width):
         return images
     rows = _resize_rows(images, height)
     # Whole rows are much faster to gather than single pixels, so the columns become rows.
     columns = _resize_rows(np.ascontiguousarray(rows.swapaxes(-3, -2)), width)
-    return np.ascontiguousarray((columns + 0.5).astype(np.uint8).swapaxes(-3, -2))
+    return np.ascontiguousarray(_rounded(columns, images.dtype).swapaxes(-3, -2))
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
@@ -109,7 +119,7 @@ def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
         return np.concatenate([images] * channels, axis=-1)
     if (have, channels) == (3, 1):
         red, green, blue = (images[..., c : c + 1] * _LUMA[c] for c in range(3))
-        return (red + green + blue + 0.5).astype(np.uint8)
+        return _rounded(red + green + blue, images.dtype)
     raise DataError(f"images of {have} channels cannot be given {channels}", fix=f"Use --channels {have}.")
 
 
@@ -194,6 +204,10 @@ def displayable(image: np.ndarray) -> np.ndarray:
     return image[..., :3] if image.shape[-1] >= 3 else image[..., 0]
 
 
+def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return (values if dtype.kind == "f" else np.floor(values + 0.5)).astype(dtype)
+
+
 def _resize_rows(images: np.ndarray, count: int) -> np.ndarray:
     taps = zip(*_area_taps(images.shape[-3], count), strict=True)
     parts = (images[..., rows, :, :] * weights[:, None, None] for rows, weights in taps)
@@ -239,7 +253,7 @@ def _decode(file: str | os.PathLike[str] | bytes, side: int) -> np.ndarray:
             raise
         except (OSError, ValueError, SyntaxError) as error:
             is_unknown = isinstance(error, UnidentifiedImageError)
-            if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+            if start.startswith(TIFF_SIGNATURES):
                 return _tiff_pixels(stream)
             if start.startswith(b"\x89PNG"):
                 return _pillow_pixels(_png_without_metadata(stream), side)
@@ -351,7 +365,8 @@ def _to_8_bits(values: np.ndarray) -> np.ndarray:
     return ((values - black) * (255 / (white - black)) + 0.5).clip(0, 255).astype(np.uint8)
 
 
-def _reason(error: Exception) -> str:
+def failure_reason(error: Exception) -> str:
+    """Return why a decoder failed, in words that follow a file's name."""
     if isinstance(error, Image.DecompressionBombError):
         return f"it has more than the limit of {MAX_PIXELS:,} pixels"
     if isinstance(error, UnidentifiedImageError):

@@ -1,5 +1,6 @@
 """Running a model without gradients: for validation, samples, a loaded model and the SavedModel export."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tfglow.config import ModelConfig
 from tfglow.data_loaders import prefetch
 from tfglow.graphs import Program, memory_advice
+from tfglow.local_terms import local_terms
 from tfglow.model import Glow, Losses
 from tfglow.runtime import exact_float32
 from tfglow.tfops import Compute, Tensor
@@ -18,7 +20,7 @@ from tfglow.tfops import Compute, Tensor
 CPU_LIMITS = (2**21, 32)
 GPU_LIMITS = (2**25, 256)
 
-Graph = Literal["losses", "encode", "decode"]
+Graph = Literal["losses", "encode", "decode", "places", "misfit"]
 Inputs = Callable[[range], Sequence[np.ndarray]]
 
 
@@ -26,14 +28,14 @@ Inputs = Callable[[range], Sequence[np.ndarray]]
 
 
 def losses(glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: Tensor) -> Losses:
-    """Return the losses of each uint8 image."""
+    """Return the losses of each image."""
     return glow.pixel_losses(images, noise, labels, compute)
 
 
 def encode(
     glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the latents of uint8 images, and the dequantised images that they stand for."""
+    """Return the latents of images, and the dequantised images that they stand for."""
     x = tf.cast(glow.uniform.forward(images, noise)[0], glow.store.dtype)
     levels, _ = glow.forward(x, labels, compute)
     rows = [tf.reshape(level, [-1, math.prod(level.shape[1:])]) for level in levels]
@@ -41,11 +43,26 @@ def encode(
 
 
 def decode(glow: Glow, compute: Compute, latents: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the uint8 images of latents, and the float images that they were rounded from."""
+    """Return the images of latents, and the float images that they were rounded from."""
     rows = tf.split(latents, [math.prod(shape) for shape in glow.latent_shapes], axis=1)
     levels = [tf.reshape(each, [-1, *shape]) for each, shape in zip(rows, glow.latent_shapes, strict=True)]
     x = glow.inverse(levels, labels, compute)
     return glow.dequantization.inverse(tf.cast(x, tf.float32)), x
+
+
+def places(glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: Tensor) -> list[Tensor]:
+    """Return the terms of each image's log-density at each place; see `local_terms`."""
+    return local_terms(glow, glow.uniform.forward(images, noise)[0], labels, compute)
+
+
+def misfit(
+    glow: Glow, compute: Compute, latents: Tensor, labels: Tensor, target: Tensor, precision: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the float images of latents, and the gradient of half their weighted squared error."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(latents)
+        _, x = decode(glow, dataclasses.replace(compute, store=True), latents, labels)
+    return x, tape.gradient(x, latents, precision * (x - target))
 
 
 def standard_normal_rows(seeds: Sequence[Sequence[int]], length: int) -> np.ndarray:
@@ -75,7 +92,8 @@ class Runner:
     def __init__(self, glow: Glow, micro_batch: int, xla: bool, streams: int, flag: str) -> None:
         self.glow, self.micro_batch, self.streams = glow, micro_batch, streams
         self._flag = flag
-        self._programs = {graph.__name__: self._compile(graph, xla) for graph in (losses, encode, decode)}
+        graphs = losses, encode, decode, places, misfit
+        self._programs = {graph.__name__: self._compile(graph, xla) for graph in graphs}
 
     def map(self, graph: Graph, items: range, inputs: Inputs, size: int = 0) -> Iterator[Any]:
         """Yield the results of `graph` on `inputs(part)`, for consecutive parts of `items`.

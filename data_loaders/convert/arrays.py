@@ -12,18 +12,20 @@ from typing import IO
 
 import numpy as np
 
-from tfglow.config import MAX_CLASSES
-from tfglow.data_loaders.convert.sources import Item, Pictures, reading
+from tfglow.config import MAX_CHANNELS, MAX_CLASSES
+from tfglow.data_loaders.convert.sources import Item, Pictures, Reading, reading
 from tfglow.data_loaders.convert.tables import numbered_classes
 from tfglow.errors import DataError, short_list
 from tfglow.host import require_memory
 from tfglow.images import check_pixels
+from tfglow.measured import holds_8_bits
+from tfglow.units import stored_type
 
 MAX_IMAGES = 100_000_000
 _BYTES_PER_IMAGE = 300  # for its name and its place in the order
 _MAX_PACKED = 1100  # deflate shrinks data by less than this factor
 _SPLITS = {"train": "train", "validation": "val(?!ue)", "test": "(?<!la)test"}
-_LAYOUTS = "Give images as [N,H,W], [N,H,W,C] or [N,C,H,W], with 1, 3 or 4 channels."
+_LAYOUTS = "Give images as [N,H,W], [N,H,W,C] or [N,C,H,W]."
 _RANGES = {"f": ((0, 1), (-1, 1), (0, 255)), "b": ((0, 1),), "i": ((0, 255), (0, 65535))}
 _LABEL_NAME = re.compile(r"label|class|target|(^|_)y($|_)|^arr_1$", re.IGNORECASE)
 
@@ -62,7 +64,7 @@ class StoredArray:
                 yield np.frombuffer(file.read(size), self.dtype).reshape(self.shape[1:])
 
 
-def array_pictures(path: Path) -> Pictures:
+def array_pictures(path: Path, wanted: Reading) -> Pictures:
     keys = [""]
     if path.suffix.lower() == ".npz":
         with reading(path), zipfile.ZipFile(path) as archive:
@@ -75,11 +77,19 @@ def array_pictures(path: Path) -> Pictures:
             f"it has: {short_list(f'{array.key} {list(array.shape)}'.strip() for array in arrays)}",
             fix=f"{_LAYOUTS} In a .npz, name them like x_train and x_test, and labels like y_train.",
         )
-    shapes = {_image_shape(array) for array in images}
+    shapes = {_image_shape(array, wanted.channels) for array in images}
     count = sum(array.shape[0] for array in images)
     require_memory(count * _BYTES_PER_IMAGE, f"the {count:,} images of {path}", "Convert fewer.")
-    black, white = _value_range(images)
-    notes = [] if (black, white) == (0, 255) else [f"Taking {black} as black and {white} as white."]
+    notes: list[str] = []
+    channels = max(shape[2] for shape in shapes)
+    ends = _black_and_white(images, channels, wanted, notes)
+    dtype = "uint8" if ends else stored_type(np.result_type(*(array.dtype for array in images)))
+    if ends:
+        shapes = {(height, width, min(own, 3)) for height, width, own in shapes}
+    elif channels not in (1, 3, 4, wanted.channels):
+        notes.append(
+            f"Taking {images[0]}, {list(images[0].shape)}, to have {channels} channels; else give --channels."
+        )
     found = {stored.key: labels for array in images for stored, labels in _labels(array, arrays)}
     found = found if len(found) == len(images) else {}
     labels = np.concatenate(list(found.values())) if found else np.zeros(count, int)
@@ -90,8 +100,8 @@ def array_pictures(path: Path) -> Pictures:
         )
 
     def items() -> Iterator[Item]:
-        rows = (row for array in images for row in array.rows())
-        return (Item(n, _pixels(row, black, white), int(labels[n])) for n, row in enumerate(rows))
+        for number, row in enumerate(_rows(images, wanted.channels)):
+            yield Item(number, _pixels(row, *ends) if ends else row.astype(dtype), int(labels[number]))
 
     return Pictures(
         str(path),
@@ -101,6 +111,8 @@ def array_pictures(path: Path) -> Pictures:
         classes=numbered_classes(labels.tolist(), path, notes.append) if found else [],
         shape=shapes.pop() if len(shapes) == 1 else None,
         notes=notes,
+        dtype=dtype,
+        channels=0 if ends else channels,
     )
 
 
@@ -136,14 +148,28 @@ def stored_array(path: Path, key: str) -> StoredArray:
     return array
 
 
-def _channels_first(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[0] in (1, 3, 4) and shape[2] not in (1, 3, 4)
+def _channels_first(shape: tuple[int, ...], asked: int) -> bool:
+    """Return whether an image is `[C,H,W]`: by --channels, a usual number, a square, or the shorter end."""
+    if len(shape) != 3:
+        return False
+    first, middle, last = shape
+    if (first == asked) != (last == asked) and not (asked in (1, 3) and last in (1, 3, 4)):
+        return first == asked
+    if first in (1, 3, 4) or last in (1, 3, 4):
+        return last not in (1, 3, 4)
+    return middle == last if (first == middle) != (middle == last) else first < last
 
 
-def _image_shape(array: StoredArray) -> tuple[int, int, int]:
+def _rows(images: list[StoredArray], asked: int) -> Iterator[np.ndarray]:
+    """Yield every image as `[H,W,C]`."""
+    for row in (row for array in images for row in array.rows()):
+        yield np.moveaxis(row, 0, -1) if _channels_first(row.shape, asked) else np.atleast_3d(row)
+
+
+def _image_shape(array: StoredArray, asked: int) -> tuple[int, int, int]:
     one = array.shape[1:]
-    one = (*one[1:], one[0]) if _channels_first(one) else (*one, 1) if len(one) == 2 else one
-    if len(one) != 3 or one[2] not in (1, 3, 4) or min(array.shape) < 1 or array.dtype.kind not in "fbiu":
+    one = (*one[1:], one[0]) if _channels_first(one, asked) else (*one, 1) if len(one) == 2 else one
+    if len(one) != 3 or one[2] > MAX_CHANNELS or min(array.shape) < 1 or array.dtype.kind not in "fbiu":
         raise DataError(
             f"{array} holds {array.dtype} {list(array.shape)}, which are not images", fix=_LAYOUTS
         )
@@ -151,13 +177,44 @@ def _image_shape(array: StoredArray) -> tuple[int, int, int]:
     if array.shape[0] > MAX_IMAGES:
         raise DataError(f"{array} has more than the limit of {MAX_IMAGES:,} images", fix="Convert fewer.")
     require_memory(math.prod(one) * (array.dtype.itemsize + 12), f"an image of {array}", "Save them smaller.")
-    return one[0], one[1], min(one[2], 3)
+    return one[0], one[1], one[2]
+
+
+def _black_and_white(
+    images: list[StoredArray], channels: int, wanted: Reading, notes: list[str]
+) -> tuple[int, int] | None:
+    """Return the values that become 0 and 255 in 8-bit pictures; or None, to keep the values as they are."""
+    is_uint8 = all(array.dtype == np.uint8 for array in images)
+
+    def rows() -> Iterator[np.ndarray]:
+        return _rows(images, wanted.channels)
+
+    ends: tuple[int, int] | None
+    if channels not in (1, 3, 4) or wanted.channels == 4 or (wanted.way == "data" and not is_uint8):
+        return None
+    if is_uint8:
+        ends = 0, 255
+    elif wanted.way == "pictures":
+        ends = _value_range(images)
+        if lossy := sum(not holds_8_bits(row, *ends) for row in rows()):
+            notes.append(f"{lossy:,} images have more than 8 bits, and lose them. --read_as data keeps them.")
+    else:
+        usual = _RANGES[images[0].dtype.kind.replace("u", "i")]
+        ends = next((each for each in usual if all(holds_8_bits(row, *each) for row in rows())), None)
+    if ends is None:
+        return None
+    if channels == 4:
+        is_alpha = wanted.channels or wanted.way == "pictures"
+        if not is_alpha and any((row[..., 3:] != ends[1]).any() for row in rows()):
+            return None
+        notes.append("Taking the fourth channel as alpha, on white. --channels 4 keeps it.")
+    if ends != (0, 255):
+        notes.append(f"Taking {ends[0]} as black and {ends[1]} as white.")
+    return ends
 
 
 def _value_range(images: list[StoredArray]) -> tuple[int, int]:
     """Return black and white: the narrowest usual range that holds all values."""
-    if all(array.dtype == np.uint8 for array in images):
-        return 0, 255
     low, high = math.inf, -math.inf
     for array in images:
         for number, row in enumerate(array.rows()):
@@ -169,12 +226,11 @@ def _value_range(images: list[StoredArray]) -> tuple[int, int]:
             return black, white
     raise DataError(
         f"the values in {images[0].path} run from {low:g} to {high:g}, so black and white are not known",
-        fix="Save them as uint8, or as floats from 0 to 1.",
+        fix="Leave out --read_as pictures, and they keep their values.",
     )
 
 
 def _pixels(row: np.ndarray, black: int, white: int) -> np.ndarray:
-    row = np.moveaxis(row, 0, -1) if _channels_first(row.shape) else np.atleast_3d(row)
     if row.dtype == np.uint8 and row.shape[2] < 4:
         return row
     values = (row.astype(np.float32) - black) / (white - black)

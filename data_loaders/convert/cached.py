@@ -19,7 +19,7 @@ from tfglow.config import Size
 from tfglow.data_loaders import cache, tfds
 from tfglow.data_loaders.convert.layout import Annotations
 from tfglow.data_loaders.convert.pipeline import SKIPPED_FILE, Transform, Workers, convert, open_pictures
-from tfglow.data_loaders.convert.sources import SIDECAR, Pictures
+from tfglow.data_loaders.convert.sources import SIDECAR, Pictures, Reading
 from tfglow.data_loaders.dataset import DataSettings, Source, data_homes, typical_shape
 from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import MANIFEST, STAGING, listing
@@ -37,7 +37,8 @@ from tfglow.images import (
 from tfglow.problems import Loader
 from tfglow.progress import Progress, tell
 
-CONVERTER = 2  # raise it when the same pictures would give other shards
+# By --read_as. Give one a new number when the same pictures would give other shards.
+CONVERTERS = {"pictures": 2, "auto": 3, "data": 3}
 NOTES_FILE = "notes.txt"  # the converter's warnings; written last
 DEFAULT_SHAPE = (256, 256, 3)
 SURVEYED, SURVEY_SIDE = 24, 128  # pictures whose size is looked at; the largest size that may be chosen
@@ -57,8 +58,8 @@ def find_pictures(settings: DataSettings) -> Path | None:
 
 
 def check(settings: DataSettings) -> dict[str, object]:
-    require_grey_or_colour(settings.channels)
     if settings.problem.loader is Loader.TFDS:
+        require_grey_or_colour(settings.channels)
         tfds.check_name(settings.problem.tfds_name)
     return {"kind": "pictures"}
 
@@ -67,29 +68,39 @@ class _Listed(NamedTuple):
     name: str
     key: object  # the same for as long as the source stays in its place
     signature: Callable[[], str]  # changes with its files
-    pictures: Callable[[], Pictures]
+    pictures: Callable[[Reading], Pictures]
+    reading: Reading
 
 
 def _find(settings: DataSettings, comm: Communicator) -> _Listed:
     if path := find_pictures(settings):
-        pictures = functools.cache(lambda: open_pictures(path, comm.progress))
-        return _Listed(str(path), os.path.realpath(path), lambda: _signature(path, comm), pictures)
+        pictures = functools.cache(lambda reading: open_pictures(path, reading, comm.progress))
+        reading = Reading.of(settings.read_as, settings.value_range, settings.channels)
+        return _Listed(str(path), os.path.realpath(path), lambda: _signature(path, comm), pictures, reading)
     name, wanted = settings.problem.name, settings.problem.tfds_name
     with comm.phase(Phase.DOWNLOADING, name):
         prepared = in_turns(comm, lambda: tfds.prepare(wanted, settings.data_dir, comm))
     signature = functools.partial(comm.together, lambda: cache.signature(prepared.paths))
-    return _Listed(name, prepared.files, signature, functools.cache(lambda: tfds.pictures(prepared)))
+    return _Listed(
+        name,
+        prepared.files,
+        signature,
+        functools.cache(lambda _: tfds.pictures(prepared)),
+        Reading("pictures"),
+    )
 
 
 def own_shape(settings: DataSettings, comm: Communicator) -> Shape:
-    pictures = _find(settings, comm).pictures
-    return comm.broadcast(comm.together(lambda: None if comm.rank else _survey(pictures(), settings, comm)))
+    *_, pictures, reading = _find(settings, comm)
+    return comm.broadcast(
+        comm.together(lambda: None if comm.rank else _survey(pictures(reading), settings, comm))
+    )
 
 
 def _survey(pictures: Pictures, settings: DataSettings, comm: Communicator) -> Shape:
     """Return the typical size of some pictures, with one channel if none of them all has any colour."""
     stride = max(1, len(pictures.names) // SURVEYED)
-    shapes, may_be_grey = list[Shape](), not settings.channels
+    shapes, may_be_grey = list[Shape](), not (settings.channels or pictures.channels)
     with Progress("Looking at the pictures", len(pictures.names), "pictures") as progress:
         for number, content, _ in pictures.items():
             if not isinstance(content, DataError) and (may_be_grey or number % stride == 0 or not shapes):
@@ -97,7 +108,9 @@ def _survey(pictures: Pictures, settings: DataSettings, comm: Communicator) -> S
                     side = MAX_PICTURE_SIDE if settings.patches else SURVEY_SIDE
                     pixels = content if isinstance(content, np.ndarray) else read_pixels(content, side)
                     may_be_grey = may_be_grey and bool((pixels == pixels[..., :1]).all())
-                    shapes.append((pixels.shape[0], pixels.shape[1], 1 if may_be_grey else 3))
+                    shapes.append(
+                        (pixels.shape[0], pixels.shape[1], pictures.channels or (1 if may_be_grey else 3))
+                    )
             progress.advance()
             comm.progress()
             if pictures.shape and shapes and not may_be_grey:
@@ -107,14 +120,27 @@ def _survey(pictures: Pictures, settings: DataSettings, comm: Communicator) -> S
 
 def open_source(settings: DataSettings, comm: Communicator) -> Source:
     """Open the cached shards of the pictures, converting them first if they are new or have changed."""
-    name, key, sign, pictures = _find(settings, comm)
+    name, key, sign, pictures, reading = _find(settings, comm)
     signature = sign()
     if settings.trained_on and (root := _first_version(key, settings, comm, name)):
         comm.say(f"Using the conversion by an earlier tfglow that this model was trained on: {root}")
-    else:
+        return shard_source.open_root(root, settings, comm, name)
+
+    def read(reading: Reading) -> Source:
         with comm.phase(Phase.INDEXING, name):
-            root = in_turns(comm, lambda: _in_cache(key, signature, pictures, settings, comm))
-    return shard_source.open_root(root, settings, comm, name)
+            root = in_turns(comm, lambda: _in_cache(key, signature, pictures, reading, settings, comm))
+        return shard_source.open_root(root, settings, comm, name)
+
+    source, as_pictures = read(reading), reading._replace(way="pictures")
+    # Earlier releases read every source as 8-bit pictures, and their runs go on with the same ones.
+    is_other = settings.trained_on and settings.trained_on != source.fingerprint
+    if is_other and reading.way == "auto" and settings.channels in (0, 1, 3):
+        differs = comm.together(lambda: bool(pictures(reading).channels or pictures(reading).files))
+        with suppress(DataError):
+            if differs and (earlier := read(as_pictures)).fingerprint == settings.trained_on:
+                comm.say(f"warning: {name} is read as 8-bit pictures, as it was when this model was trained")
+                return earlier
+    return source
 
 
 def _first_version(key: object, settings: DataSettings, comm: Communicator, name: str) -> Path | None:
@@ -162,21 +188,36 @@ def _stamps(path: Path, comm: Communicator) -> list[tuple[str, tuple[int, ...]]]
 
 
 def _in_cache(
-    key: object, signature: str, pictures: Callable[[], Pictures], settings: DataSettings, comm: Communicator
+    key: object,
+    signature: str,
+    pictures: Callable[[Reading], Pictures],
+    reading: Reading,
+    settings: DataSettings,
+    comm: Communicator,
 ) -> Path:
     """Return the folder of shards for this state of the source, converting it first if need be."""
-    # Shards are filed under their shape, so that flags which mean the same find the same ones.
-    place = cache.entry("shapes", CONVERTER, key)
-    own = cache.load_or_make(place, signature, lambda: {"shape": np.array(pictures().shape or ())})
-    transform = _transform(tuple(own["shape"].tolist()), settings)
-    home = cache.entry("patches" if transform.whole else "converted", CONVERTER, key, transform.image_shape)
+
+    def look() -> cache.Arrays:
+        found = pictures(reading)
+        return {
+            "shape": np.array(found.shape or ()),
+            "channels": np.array(found.channels),
+            "dtype": np.array(found.dtype),
+        }
+
+    # Shards are filed under their shape and type, so that flags which mean the same find the same ones.
+    converter = CONVERTERS[reading.way]
+    own = cache.load_or_make(cache.entry("shapes", converter, key, reading), signature, look)
+    transform = _transform(tuple(own["shape"].tolist()), int(own["channels"]), settings)
+    kind = transform.image_shape, *([str(own["dtype"])] if own["channels"] else [])
+    home = cache.entry("patches" if transform.whole else "converted", converter, key, *kind)
     root = home / signature
     fix = "Point TFGLOW_CACHE at a writable folder with room, or run `tfglow convert` yourself."
     with os_errors(DataError, "write the cache", home, fix=fix):
         home.mkdir(parents=True, exist_ok=True)
         with _lock(home, comm):
             if not (root / NOTES_FILE).exists() or not (root / "train").is_dir():
-                _convert(pictures(), root, transform, comm)
+                _convert(pictures(reading), root, transform, comm)
             elif notes := (root / NOTES_FILE).read_text("utf-8"):
                 comm.say(notes)
             _mark_in_use(root)
@@ -184,13 +225,15 @@ def _in_cache(
     return root
 
 
-def _transform(own_shape: tuple[int, ...], settings: DataSettings) -> Transform:
+def _transform(own_shape: tuple[int, ...], measured_channels: int, settings: DataSettings) -> Transform:
     """Return the transform that the flags ask for. `own_shape` is empty if the pictures vary in size."""
-    if own_shape == _MNIST_SHAPE and settings.size in (None, _PADDED) and not settings.patches:
+    is_like_mnist = own_shape == _MNIST_SHAPE and not measured_channels
+    if is_like_mnist and settings.size in (None, _PADDED) and not settings.patches:
         return Transform((*_PADDED, settings.channels or 3), pad_from=_MNIST_SHAPE)
     height, width, channels = own_shape or DEFAULT_SHAPE
     return Transform(
-        (*(settings.size or Size(height, width)), settings.channels or channels), whole=settings.patches
+        (*(settings.size or Size(height, width)), settings.channels or measured_channels or channels),
+        whole=settings.patches,
     )
 
 

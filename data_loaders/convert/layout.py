@@ -47,7 +47,7 @@ class Plan:
 
     def __init__(self, pictures: Pictures, given: Annotations) -> None:
         self._pictures, self._given = pictures, given
-        self._table = functools.cache(lambda path: read_table(path, pictures.names))
+        self._table = functools.cache(lambda path: read_table(path, pictures.files or pictures.names))
         self.notes = list(pictures.notes)  # what is left out, and what is a guess
         self._splits, self._paths = self._find_splits()
         self.members = self._choose_members()
@@ -213,7 +213,10 @@ class Plan:
 
     def _rows(self, table: Table, needed: np.ndarray) -> np.ndarray:
         """Return each picture's row in the table. The `needed` pictures must have one."""
-        rows = table.rows_of(self._pictures.names)
+        files = self._pictures.files or self._pictures.names
+        distinct = list(dict.fromkeys(files))  # the pages of a stack share its row
+        by_file = dict(zip(distinct, table.rows_of(distinct), strict=True))
+        rows = np.array([by_file[file] for file in files], np.int64)
         unused = np.setdiff1d(range(len(table.files)), rows)
         spare = short_list((f"{table.files[row]} (line {table.lines[row]})" for row in unused), 3)
         if lacking := [self._pictures.names[number] for number in needed[rows[needed] < 0]]:

@@ -8,7 +8,7 @@ import signal
 import tarfile
 import threading
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
@@ -19,15 +19,26 @@ import numpy as np
 from tfglow.data_loaders.convert import sources
 from tfglow.data_loaders.convert.arrays import array_pictures
 from tfglow.data_loaders.convert.layout import Annotations, Plan
+from tfglow.data_loaders.convert.own_values import with_own_values
 from tfglow.data_loaders.convert.sink import SplitWriter, staged
-from tfglow.data_loaders.convert.sources import Item, Pictures
+from tfglow.data_loaders.convert.sources import Item, Pictures, Reading
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.folder import resolution, write_manifest
 from tfglow.data_loaders.threads import in_order, prefetch
-from tfglow.errors import MAX_NAMED, DataError
+from tfglow.errors import MAX_NAMED, DataError, UsageError
 from tfglow.host import require_memory, usable_cores
-from tfglow.images import Shape, fit_images, pad, read_picture, read_pixels, with_channels
+from tfglow.images import (
+    Shape,
+    fit_images,
+    pad,
+    read_picture,
+    read_pixels,
+    require_grey_or_colour,
+    with_channels,
+)
+from tfglow.measured import require_finite
 from tfglow.progress import Progress, tell
+from tfglow.units import MAX_BITS, Units, ValueSurvey, parse_range
 
 SKIPPED_FILE = "skipped.txt"
 MAX_WHOLE_BYTES = 250 * 10**6  # so that it fits in a record
@@ -52,6 +63,8 @@ class Transform:
             return content
         shape = (*(self.pad_from or self.image_shape)[:2], self.image_shape[2])
         try:
+            if isinstance(content, np.ndarray):
+                require_finite(content)
             if self.whole:
                 return self._whole(content if isinstance(content, np.ndarray) else read_pixels(content))
             if isinstance(content, np.ndarray):
@@ -66,8 +79,10 @@ class Transform:
         height, width, channels = self.image_shape
         own = f"{image.shape[0]}x{image.shape[1]}"
         if image.shape[0] < height or image.shape[1] < width:
-            raise DataError(f"at {own} it is smaller than a patch of {height}x{width}")
-        if math.prod(image.shape[:2]) * channels > MAX_WHOLE_BYTES:
+            raise DataError(
+                f"at {own} it is smaller than a patch of {height}x{width}; use a smaller --image_size"
+            )
+        if math.prod(image.shape[:2]) * channels * image.itemsize > MAX_WHOLE_BYTES:
             raise DataError(f"at {own} it is too large to keep whole; shrink it, or cut it into parts")
         return with_channels(image, channels)
 
@@ -85,15 +100,35 @@ class Report:
     attributes: tuple[str, ...]
     skipped: dict[str, str]  # name: reason
     notes: list[str]  # what the user was told of guesses and of what was left out
+    units: Units | None = None  # of measured data
+    losses: Sequence[str] = ()  # what training would lose of its values; the shards keep them
 
 
-def open_pictures(path: Path, on_progress: Callable[[], None] = lambda: None) -> Pictures:
-    """List the pictures of a folder, a zip, a tar or an array."""
+def open_pictures(path: Path, reading: Reading, on_progress: Callable[[], None] = lambda: None) -> Pictures:
+    """List the pictures of a folder, a zip, a tar, a TIFF stack or an array."""
+    if os.path.isfile(path) and path.suffix.lower() in (".npy", ".npz"):
+        with sources.reading(path):
+            return array_pictures(path, reading)
+    return with_own_values(_files(path, on_progress), reading, on_progress)
+
+
+def require_channels(pictures: Pictures, channels: int) -> None:
+    """Refuse a --channels that the source cannot be given."""
+    if not pictures.channels:
+        require_grey_or_colour(channels)
+    elif channels != pictures.channels and not {channels, pictures.channels} <= {1, 3}:
+        fix = f"Use --channels {pictures.channels}, or save the channels that you want."
+        raise UsageError(
+            f"{pictures.title} has {pictures.channels} channels, not --channels {channels}", fix=fix
+        )
+
+
+def _files(path: Path, on_progress: Callable[[], None]) -> Pictures:
     with sources.reading(path):
         if path.is_dir():
             return sources.folder_pictures(path, on_progress)
-        if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
-            return array_pictures(path)
+        if path.is_file() and path.suffix.lower() in (".tif", ".tiff"):
+            return Pictures(str(path), [path.name], lambda: iter([Item(0, path)]))
         if path.is_file() and tarfile.is_tarfile(path):
             return sources.archive_pictures(path, True, on_progress)
         if path.is_file() and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
@@ -101,7 +136,7 @@ def open_pictures(path: Path, on_progress: Callable[[], None] = lambda: None) ->
     raise DataError(
         f"{path} is not a source of pictures" if path.exists() else f"{path} does not exist",
         *sources.unread_files([path.name] if path.exists() else []),
-        fix="Give a folder, a zip or a tar of pictures, a .npy or .npz array, or tfds:NAME.",
+        fix="Give a folder, a zip or a tar of pictures, a TIFF stack, a .npy or .npz array, or tfds:NAME.",
     )
 
 
@@ -113,6 +148,7 @@ def convert(
     workers: Workers,
     *,
     shards: int = 0,
+    value_range: str | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> Report:
     """Write the shards of `pictures` to `out`, whole or not at all. `tick` is called on any progress."""
@@ -123,6 +159,8 @@ def convert(
             *(f"it holds {files}" for files in unread),
             fix="" if unread else "Give JPEG, PNG, WebP, TIFF or the like.",
         )
+    require_channels(pictures, transform.image_shape[2])
+    units = Units(pictures.dtype, *parse_range(value_range)) if value_range else None
     plan = Plan(pictures, given)
     counts = {split: len(members) for split, members in plan.members.items()}
     notes = [*(f"Leaving out {files}." for files in unread), *plan.notes]
@@ -131,19 +169,26 @@ def convert(
     notes = [f"warning: {note}" for note in notes]
     for note in notes:
         tell(note)
-    size = math.prod(transform.image_shape)
+    size = math.prod(transform.image_shape) * np.dtype(pictures.dtype).itemsize
+    if size > MAX_WHOLE_BYTES and pictures.channels:
+        raise DataError(
+            f"an image of {size:,} bytes does not fit in a record", fix="Give a smaller --image_size."
+        )
+    survey = ValueSurvey(sum(counts.values()), units) if pictures.channels or units else None
     with staged(out) as staging:
         _require_room(sum(counts.values()), size, workers.count, out)
         writers = {split: SplitWriter(staging / split, counts[split], size, shards) for split in counts}
-        skipped = _write(pictures, plan, writers, transform, workers, tick)
+        skipped = _write(pictures, plan, writers, transform, workers, tick, survey)
         if not writers["train"].written:
             raise _too_many_broken(skipped, pictures)
         rr = resolution(*transform.image_shape[:2])
         files = {name: count for writer in writers.values() for name, count in writer.finish(rr, tick)}
         counts = {split: writer.written for split, writer in writers.items()}
-        write_manifest(
-            staging, replace(plan.manifest, shards=files), image_shape=transform.image_shape, images=counts
-        )
+        manifest = replace(plan.manifest, shards=files)
+        if survey:
+            units = units or Units.covering(pictures.dtype, survey.least, survey.most)
+            manifest = replace(manifest, units=units, extremes=(survey.least, survey.most))
+        write_manifest(staging, manifest, image_shape=transform.image_shape, images=counts)
         if skipped:
             lines = (f"{name}: {reason}\n" for name, reason in sorted(skipped.items()))
             (staging / SKIPPED_FILE).write_text("".join(lines), "utf-8", "backslashreplace")
@@ -151,7 +196,8 @@ def convert(
         tell(
             f"Skipped {len(skipped):,} of {len(pictures.names):,} pictures; {out / SKIPPED_FILE} lists them."
         )
-    return Report(counts, plan.manifest.classes, plan.manifest.attributes, skipped, notes)
+    losses = survey.losses(units, min(units.depth, MAX_BITS)) if survey and units else []
+    return Report(counts, plan.manifest.classes, plan.manifest.attributes, skipped, notes, units, losses)
 
 
 def _require_room(count: int, size: int, workers: int, out: Path) -> None:
@@ -169,6 +215,7 @@ def _write(
     transform: Transform,
     workers: Workers,
     on_progress: Callable[[], None],
+    survey: ValueSurvey | None,
 ) -> dict[str, str]:
     """Decode every picture and hand it to its split's writer. Return the skipped ones, with the reasons."""
     ordered = np.concatenate([plan.members["train"], plan.members["validation"]])
@@ -191,6 +238,8 @@ def _write(
                 split, first = ("train", 0) if places[number] < n_train else ("validation", n_train)
                 record = records.encode(records.Record(image, label, attributes))
                 writers[split].add(places[number] - first, record)
+                if survey:
+                    survey.add(image)
             elif isinstance(image, DataError):
                 skipped[name] = image.summary
                 if 2 * len(skipped) > len(ordered):
@@ -206,9 +255,7 @@ def _too_many_broken(skipped: dict[str, str], pictures: Pictures) -> DataError:
     return DataError(
         f"most of the {len(pictures.names):,} pictures in {pictures.title} cannot be read",
         *(f"{name}: {reason}" for name, reason in list(skipped.items())[:MAX_NAMED]),
-        fix="Use a smaller --image_size."
-        if all("than a patch" in reason for reason in skipped.values())
-        else "Check that the files are whole, and open in a viewer.",
+        fix="Correct what is named above, or check that the files are whole and open in a viewer.",
     )
 
 

@@ -32,7 +32,7 @@ _UNREAD = (
     (r".*(\.(mdb|h5|hdf5|parquet|arrow|pkl|pt|rec)|_32x32\.mat|_x\.bin)", "files of unsupported containers",
      "save their images as PNG files or a .npz, or use tfds:NAME"),
     (r".*\.(arw|cr2|cr3|dng|nef|orf|raf|rw2|dcm|dds|eps|exr|fits|hdr|jxl|nii(\.gz)?|svg|xcf)",
-     "pictures of unsupported formats", "save them as PNG"),
+     "pictures of unsupported formats", "save them as PNG or TIFF"),
 )  # fmt: skip
 
 Content = Path | bytes | np.ndarray | DataError  # an error stands for a picture that could not be fetched
@@ -42,6 +42,18 @@ class Item(NamedTuple):
     number: int  # in `Pictures.names`
     content: Content
     label: int = 0
+
+
+class Reading(NamedTuple):
+    """How the user wants a source read."""
+
+    way: str = "auto"  # --read_as
+    channels: int = 0  # 0: as it has them
+
+    @classmethod
+    def of(cls, read_as: str, value_range: str | None, channels: int | None) -> "Reading":
+        """A range is one of the stored values, so it asks for those."""
+        return cls("data" if value_range and read_as == "auto" else read_as, channels or 0)
 
 
 @dataclass
@@ -57,6 +69,9 @@ class Pictures:
     notes: list[str] = field(default_factory=list)
     sidecars: dict[str, bytes] = field(default_factory=dict)  # files of labels that come with a dataset
     others: list[str] = field(default_factory=list)  # the names of all remaining files
+    files: list[str] = field(default_factory=list)  # of each picture, if some are pages of one file
+    dtype: str = "uint8"
+    channels: int = 0  # of measured data, whose items are arrays of `dtype`; 0 for 8-bit pictures
 
     def add_other(self, name: str, read: Callable[[], Content]) -> None:
         if SIDECAR.fullmatch(name) and isinstance(content := read(), bytes):

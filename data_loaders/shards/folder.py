@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tfglow.config import MAX_CLASSES
 from tfglow.data_loaders.shards.reader import ShardError, ShardFile
@@ -16,14 +17,16 @@ from tfglow.data_loaders.shards.records import N_ATTRIBUTES
 from tfglow.errors import MAX_NAMED, DataError, short_list
 from tfglow.files import format_header, has_format, os_errors, with_retries
 from tfglow.images import Shape, is_litter
+from tfglow.units import TYPES, Units, parse_range, spell_range
 
 PATTERN = "{split}/{split}-rRR-s-IIII-of-NNNN.tfrecords"
 _NAME = re.compile(r"(train|validation)-r(\d\d)-s-(\d{4,6})-of-(\d{4,6})\.tfrecords", re.ASCII)
 STAGING = ".unfinished"  # where a conversion writes
 MANIFEST = "dataset.json"
-FORMAT, VERSION = "tfglow-dataset", 1
+FORMAT, VERSION = "tfglow-dataset", 2
 MAX_MANIFEST_BYTES = 2**27
 _KEYS = {"format", "version", "image_shape", "images", "classes", "attributes", "shards"}
+_KEYS_OF_VERSION_2 = {"value_type", "value_range", "extremes"}
 _FIX = f"Correct {MANIFEST}, or delete it: shards train without it."
 
 
@@ -75,6 +78,10 @@ class ShardSet:
         first = (record for file in files for record in itertools.islice(file.records(), each))
         return {record.image.shape for record in first}
 
+    def first_type(self) -> str:
+        """Return the type of the first image's values."""
+        return next(ShardFile(self.paths[0]).records()).image.dtype.name
+
 
 def find_sets(root: Path, split: str) -> list[ShardSet]:
     """Return a split's sets of shards, lowest resolution first."""
@@ -99,6 +106,8 @@ class Manifest:
     classes: tuple[str, ...] = ()
     attributes: tuple[str, ...] = ()
     shards: dict[str, int] = field(default_factory=dict)  # the number of records in each file
+    units: Units | None = None  # only for data other than 8-bit grey or colour pictures
+    extremes: tuple[float, ...] = ()  # its least and its greatest value
 
     def check_counts(self, counts: dict[Path, int]) -> None:
         """Raise ShardError if a file has lost or gained whole records, which it cannot show by itself."""
@@ -113,7 +122,17 @@ class Manifest:
 
 
 def write_manifest(root: Path, manifest: Manifest, **facts: object) -> None:
-    content = {**format_header(FORMAT, VERSION), **facts, **vars(manifest)}
+    units, lists = (
+        manifest.units,
+        {key: getattr(manifest, key) for key in ("classes", "attributes", "shards")},
+    )
+    if units:
+        facts |= {
+            "value_type": units.dtype,
+            "value_range": [units.low, units.high],
+            "extremes": manifest.extremes,
+        }
+    content = {**format_header(FORMAT, VERSION if units else 1), **facts, **lists}
     (root / MANIFEST).write_text(json.dumps(content, indent=1) + "\n")
 
 
@@ -132,7 +151,7 @@ def read_manifest(root: Path, say: Callable[[str], None] = lambda text: None) ->
     if not has_format(content, FORMAT, VERSION, path):  # other programs use this file name too
         say(f"warning: {path} is not used: its format is not {FORMAT}")
         return Manifest()
-    if unknown := sorted(content.keys() - _KEYS):
+    if unknown := sorted(content.keys() - _KEYS - _KEYS_OF_VERSION_2):
         say(f"warning: {path} has keys that are not used: {short_list(unknown)}")
     for key, most in (("classes", MAX_CLASSES), ("attributes", N_ATTRIBUTES)):
         names = content.setdefault(key, [])
@@ -141,4 +160,16 @@ def read_manifest(root: Path, say: Callable[[str], None] = lambda text: None) ->
     shards = content.get("shards", {})
     if not isinstance(shards, dict) or not all(type(count) is int and count > 0 for count in shards.values()):
         raise DataError(f"in {path}, shards must give each file's number of records", fix=_FIX)
-    return Manifest(tuple(content["classes"]), tuple(content["attributes"]), shards)
+    return Manifest(tuple(content["classes"]), tuple(content["attributes"]), shards, *_values(content, path))
+
+
+def _values(content: dict[str, Any], path: Path) -> tuple[Units | None, tuple[float, ...]]:
+    if not content.keys() & _KEYS_OF_VERSION_2:
+        return None, ()
+    try:
+        low, high = parse_range(spell_range(*content["value_range"]))
+        least, most = map(float, content.get("extremes", (low, high)))
+        return Units(TYPES[TYPES.index(content["value_type"])], low, high), (least, most)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        fix = 'Write them as in "value_type": "int16", "value_range": [-1000, 3000].'
+        raise DataError(f"in {path}, value_type, value_range or extremes is wrong", fix=fix) from None

@@ -175,8 +175,15 @@ class ShardSplit:
     """A split's shards as one sequence of images; see `dataset.Split`."""
 
     def __init__(
-        self, paths: list[Path], indexes: list[np.ndarray], shape: Shape, random_crop: bool, threads: int
+        self,
+        paths: list[Path],
+        indexes: list[np.ndarray],
+        shape: Shape,
+        random_crop: bool,
+        threads: int,
+        dtype: str = "uint8",
     ) -> None:
+        self._dtype = np.dtype(dtype)
         self._paths, self._shape, self._random_crop, self._threads = paths, shape, random_crop, threads
         self._lengths, self._checksums = np.concatenate(indexes).T
         self._firsts = np.cumsum([0, *map(len, indexes)])
@@ -202,8 +209,11 @@ class ShardSplit:
         return cache.digest(self._lengths, self._checksums)
 
     def read(self, indices: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        images, labels = np.empty((len(indices), *self._shape), np.uint8), np.empty(len(indices), np.int64)
+        images, labels = np.empty((len(indices), *self._shape), self._dtype), np.empty(len(indices), np.int64)
         for row, (image, label, _) in enumerate(self._records(indices)):
+            if image.dtype != self._dtype:
+                summary = f"{self.locate(indices[row])}: it is {image.dtype}, and the data {self._dtype}"
+                raise DataError(summary, fix="Keep the shards of different conversions apart.")
             if image.shape != self._shape:
                 image = self._fit(image, corners[row], indices[row])
             images[row], labels[row] = image, label

@@ -12,6 +12,8 @@ import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
+from tfglow.units import TYPES
+
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 FRAME_BYTES = HEADER.size + FOOTER.size
@@ -19,6 +21,7 @@ MAX_RECORD_BYTES = 2**28
 N_ATTRIBUTES = 40
 SCHEMA = "shape (3 int64), data (raw uint8), label (1 int64) and, if any, attr (40 int64)"
 CONVERT_FIX = "Make shards from the pictures with `tfglow convert`."
+_DTYPES = {name.encode(): np.dtype(name).newbyteorder("<") for name in TYPES}
 _EXAMPLE_PROTO = """
 name: "example.proto" syntax: "proto3"
 message_type {name: "BytesList" field {name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES}}
@@ -60,7 +63,11 @@ def encode(record: Record) -> bytes:
     example = _example_class()()
     features = example.features.feature
     features["shape"].int64_list.value.extend(record.image.shape)
-    features["data"].bytes_list.value.append(record.image.tobytes())
+    features["data"].bytes_list.value.append(
+        record.image.astype(record.image.dtype.newbyteorder("<")).tobytes()
+    )
+    if record.image.dtype != np.uint8:
+        features["dtype"].bytes_list.value.append(record.image.dtype.name.encode())
     features["label"].int64_list.value.append(record.label)
     if len(record.attributes):
         features["attr"].int64_list.value.extend(record.attributes)
@@ -102,10 +109,13 @@ def decode(payload: bytes) -> Record:
     if len(shape) != 3 or len(data) != 1 or len(label) != 1 or len(attributes) not in (0, N_ATTRIBUTES):
         counts = f"{len(shape)} int64 in shape, {len(label)} in label, {len(attributes)} in attr"
         raise _other_schema(f"{counts} and {len(data)} byte strings in data")
-    if min(shape) < 1 or shape[0] * shape[1] * shape[2] != len(data[0]):
+    dtype = _DTYPES.get(b"".join(features["dtype"].bytes_list.value) if "dtype" in features else b"uint8")
+    if dtype is None:
+        raise _other_schema(f"a dtype that is none of {', '.join(TYPES)}")
+    if min(shape) < 1 or shape[0] * shape[1] * shape[2] * dtype.itemsize != len(data[0]):
         said = "x".join(map(str, shape))
         raise BadRecord(f"its shape {said} disagrees with its {len(data[0]):,} bytes of data", CONVERT_FIX)
-    return Record(np.ndarray(shape, np.uint8, data[0]), label[0], attributes)
+    return Record(np.ndarray(shape, dtype, data[0]), label[0], attributes)
 
 
 def _other_schema(found: str) -> BadRecord:

@@ -14,12 +14,13 @@ from tfglow.data_loaders import cache
 from tfglow.data_loaders.convert.layout import evenly_held_out
 from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, DataSettings, Source, data_homes, typical_shape
 from tfglow.data_loaders.shards import folder
-from tfglow.data_loaders.shards.folder import ShardSet, find_sets, listing, read_manifest
+from tfglow.data_loaders.shards.folder import Manifest, ShardSet, find_sets, listing, read_manifest
 from tfglow.data_loaders.shards.index import index_shards
 from tfglow.data_loaders.shards.reader import ShardFile, ShardSplit, map_shards
 from tfglow.errors import DataError, short_list
 from tfglow.images import Shape, with_channels
 from tfglow.problems import Loader
+from tfglow.units import PICTURES, Units, parse_range
 
 LABEL_SAMPLE = 2000  # images read before shards are taken to have no labels
 
@@ -28,7 +29,8 @@ def check(settings: DataSettings) -> dict[str, object]:
     """Check that every shard is there and starts well. Return facts that ranks compare."""
     root = _require_root(settings)
     sets, _ = _choose_sets(root, settings)
-    facts: dict[str, object] = {"classes": cache.digest(read_manifest(root).classes)}
+    manifest = read_manifest(root)
+    facts: dict[str, object] = {"classes": cache.digest(manifest.classes), "values": str(manifest.units)}
     for shards in sets.values():
         facts |= zip(shards.names, map_shards(ShardFile.describe, shards.paths, settings.pmap), strict=True)
     return facts
@@ -54,6 +56,7 @@ def open_root(root: Path, settings: DataSettings, comm: Communicator, name: str)
     with comm.phase(Phase.CHECKING, str(root)):
         sets, stored = comm.together(lambda: _choose_sets(root, settings))
         manifest = comm.together(lambda: read_manifest(root, comm.say))
+        units = comm.together(lambda: _units(sets["train"], manifest, settings))
     shape = (*(settings.size or Size(*stored[:2])), settings.channels or stored[2])
     random_crop = problem.random_crop or settings.patches
     one_patch = (*shape[:2], stored[2])
@@ -67,7 +70,7 @@ def open_root(root: Path, settings: DataSettings, comm: Communicator, name: str)
         indexes = index_shards(shards, comm, settings.pmap)
         counts = dict(zip(shards.paths, map(len, indexes), strict=True))
         comm.together(functools.partial(manifest.check_counts, counts))
-        opened[split] = ShardSplit(shards.paths, indexes, shape, random_crop, settings.pmap)
+        opened[split] = ShardSplit(shards.paths, indexes, shape, random_crop, settings.pmap, units.dtype)
     if settings.ycond and len(manifest.classes) < 2:
         comm.together(lambda: _require_labels(opened["train"], name, settings.trained_on is None, comm))
     n_classes = len(manifest.classes) or problem.n_classes
@@ -81,7 +84,21 @@ def open_root(root: Path, settings: DataSettings, comm: Communicator, name: str)
         n_classes=n_classes,
         class_names=manifest.classes or problem.class_names,
         attribute_names=manifest.attributes or problem.attribute_names,
+        units=units,
+        extremes=manifest.extremes,
     )
+
+
+def _units(train: ShardSet, manifest: Manifest, settings: DataSettings) -> Units:
+    dtype = train.first_type()
+    if manifest.units and manifest.units.dtype == dtype:
+        return manifest.units
+    if dtype != "uint8" and not settings.value_range:
+        raise DataError(
+            f"{train.folder} holds {dtype}, and no {folder.MANIFEST} gives its range",
+            fix=f"Give --value_range LOW,HIGH, or copy {folder.MANIFEST} too.",
+        )
+    return PICTURES if dtype == "uint8" else Units(dtype, *parse_range(settings.value_range))
 
 
 def _require_labels(train: ShardSplit, name: str, is_new: bool, comm: Communicator) -> None:

@@ -31,6 +31,7 @@ from tfglow.demo.actions import MAX_UPLOAD_MB, Actions
 from tfglow.demo.server import MAX_REQUEST_BYTES, Server
 from tfglow.errors import UsageError
 from tfglow.images import grid
+from tfglow.inference.detection import overlay
 
 DARK, LIGHT = random_images(1, low=40, high=80)[0], random_images(1, low=140, high=180)[0]
 TRAIT = "trait 57"  # the last slider
@@ -112,6 +113,24 @@ def page(window, demo, files):
 @pytest.fixture
 def edit(glow, attributes):
     return lambda image, strengths: glow.manipulate(image[None], attributes, strengths)[0]
+
+
+def test_the_anomalies_tab_maps_an_upload_at_the_chosen_threshold(page, glow, files, tmp_path):
+    page.get_by_role("tab", name="Anomalies").click()
+    expect(page.locator("main")).to_be_hidden()
+    choose(page, "map", files / "light.png")
+    page.locator("#map a[href]").wait_for()
+    scores = glow.anomaly_map(LIGHT[None], 0)[0]
+    assert_shows(page, "map", overlay(LIGHT, scores, 3))
+    slide(page, "Threshold", 0.5)
+    expect(page.get_by_label("Result")).to_have_value(
+        re.compile(f"{scores.max():.2f}; 100.00% of the pixels")
+    )
+    assert download(page, "map")[0] == "light-map-threshold0.5.png"
+    (tmp_path / "broken.png").write_text("not a picture")
+    choose(page, "map", tmp_path / "broken.png")
+    expect(status(page, "inspect")).to_contain_text("broken.png cannot be read")
+    assert not page.locator("#map img").get_attribute("src")
 
 
 def test_every_control_works_and_downloads_are_named(page, glow, files, edit):

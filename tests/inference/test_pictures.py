@@ -143,6 +143,6 @@ def test_a_model_that_is_neither_grey_nor_rgb_says_what_pictures_cannot_hold(cha
     assert f"pictures show only {shown} of the {channels} channels" in capsys.readouterr().err
     assert pixels("a.png").shape == (16, 16, shown)
     for name in ("encode", "score", "interpolate"):
-        with pytest.raises(UsageError, match=f"takes {channels} channels"):
+        with pytest.raises(DataError, match=f"takes {channels} channels"):
             command(name, model, "a.png", "a.png", "--out", "out")
     assert not (here / "out").exists()

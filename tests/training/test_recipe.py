@@ -55,7 +55,7 @@ def test_a_run_that_starts_from_a_model_takes_its_options():
     modern = settings_of({"recipe": "modern"})
     assert model_flags(modern, Settings(), {}, "it")["logit"] == modern.logit
     assert model_flags(Settings(), modern, {"recipe": "modern"}, "it")["dequantization"] == "uniform"
-    with pytest.raises(CheckpointError, match="--logit: the model has 1e-06, this job 0.05"):
+    with pytest.raises(CheckpointError, match=r"--logit: the model has 1e-06, this job 0\.05"):
         model_flags(modern, Settings(logit=0.05), {"logit": 0.05}, "it")
 
 

@@ -55,9 +55,12 @@ class StoredModel:
     network: type | None = None  # replaces `model.Network`; code is not stored, so the caller gives it
     data_fingerprint: str = ""  # of the training data; only a checkpoint knows it
     class_names: tuple[str, ...] = ()  # of the first classes, as far as the data named them
+    calibration: dict[str, Any] = field(
+        default_factory=dict, repr=False
+    )  # of anomaly maps, for these weights
 
     def all_class_names(self) -> tuple[str, ...]:
-        """Return a name for each class of a conditional model: the stored one, the problem's or its number."""
+        """Return a name for each class of the model: the stored one, its problem's, or its number."""
         count = self.settings.n_y if self.settings.ycond else 0
         names = self.class_names or get_problem(self.settings.problem).class_names
         return (*names[:count], *map(str, range(len(names), count)))
@@ -76,6 +79,7 @@ class Snapshot:
     extra: dict[str, Any]  # the loop's counters and sums
     arrays: dict[str, Arrays] = field(repr=False)  # weights, average, first_moment, second_moment
     class_names: tuple[str, ...] = ()
+    calibrations: dict[str, Any] = field(default_factory=dict, repr=False)  # for weights and average
 
 
 # Checkpoints
@@ -121,7 +125,7 @@ def read_checkpoint(
     manifest = read_manifest(folder)
     settings, schedule = _settings_and_schedule(manifest, folder / MANIFEST)
     arrays = {group: read_group(folder, manifest, group, on_progress) for group in groups}
-    facts = {key: manifest[key] for key in RUN_KEYS}
+    facts = {key: manifest[key] for key in RUN_KEYS} | {"calibrations": manifest.get("calibrations", {})}
     return Snapshot(settings, schedule, arrays=arrays, class_names=_class_names(manifest), **facts)
 
 
@@ -138,6 +142,7 @@ def write_weights(path: str | Path, stored: StoredModel) -> None:
         "schedule": dataclasses.asdict(stored.schedule),
         "arrays": {"weights": checksum(stored.weights)},
         "class_names": stored.class_names,
+        "calibration": stored.calibration,
     }
     with os_errors(CheckpointError, "write", path), atomic_file(Path(path)) as file:
         write_arrays(file, stored.weights, {METADATA_KEY: encode_manifest(WEIGHTS_FORMAT, manifest)})
@@ -169,7 +174,14 @@ def read_export(path: Path, ema: bool, on_progress: OnProgress) -> StoredModel:
     settings, schedule = _settings_and_schedule(manifest, path)
     weights = read_arrays(path, manifest["arrays"].get("weights"), on_progress)
     return StoredModel(
-        settings, schedule, weights, manifest["step"], path, is_ema, class_names=_class_names(manifest)
+        settings,
+        schedule,
+        weights,
+        manifest["step"],
+        path,
+        is_ema,
+        class_names=_class_names(manifest),
+        calibration=manifest.get("calibration", {}),
     )
 
 

@@ -99,7 +99,12 @@ def _read_ours(path: Path, ema: bool, on_progress: OnProgress) -> StoredModel | 
         tell(f"warning: {error.summary}; using {found.path}")
     saved = found.snapshot
     facts = saved.settings, saved.schedule, saved.arrays[group], saved.step, found.path, ema
-    return StoredModel(*facts, data_fingerprint=saved.data_fingerprint, class_names=saved.class_names)
+    return StoredModel(
+        *facts,
+        data_fingerprint=saved.data_fingerprint,
+        class_names=saved.class_names,
+        calibration=saved.calibrations.get(group, {}),
+    )
 
 
 def _is_safetensors(path: Path) -> bool:

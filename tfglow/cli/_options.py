@@ -21,6 +21,7 @@ from tfglow.inference.pictures import PictureOutput
 from tfglow.progress import tell, warn_unused
 from tfglow.ranges import number, whole
 from tfglow.runtime import start_tensorflow
+from tfglow.tiles import TILE
 
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace
@@ -99,6 +100,11 @@ def add_label(parser: Parser, help: str) -> None:
     parser.add_argument("--label", "--class", metavar="N|NAME", help=help)
 
 
+def add_fit_or_tile(parser: Parser, default: str) -> None:
+    text = f"crop or pad, and resize; or tile, at the pictures' own scale (default: {default})"
+    parser.add_argument("--fit", choices=(*FITS, TILE), help=text)
+
+
 def add_file_output(parser: Parser, help: str) -> None:
     add_path(parser, "--out", "FILE", help, required=True)
     add_shared(parser, "--overwrite")
@@ -143,6 +149,24 @@ def chosen_label(args: Args, glow: LoadedGlow, required: bool) -> int | None:
     return glow.class_names.index(args.label)
 
 
+def chosen_fit(args: Args, glow: LoadedGlow, default: str) -> str:
+    if args.fit == TILE and not glow.knows_patches:
+        tell(
+            "warning: this model was not trained with --augment crop, so tiles suit it only if its "
+            "pictures were at the scale of these"
+        )
+    return args.fit or default
+
+
+def require_apart(flag: str, out: Path, inputs: Sequence[Path]) -> None:
+    """Refuse a folder for results in which they could replace the pictures that they are made from."""
+    for place in map(Path.resolve, inputs):
+        if place.is_relative_to(out.resolve()) and (place.is_dir() or place.parent == out.resolve()):
+            raise UsageError(
+                f"{flag} {out} holds {place}, which it could overwrite", fix="Give another folder."
+            )
+
+
 def picture_output(args: Args) -> PictureOutput:
     output = PictureOutput(args.out, args.overwrite, args.zoom)
     if output.is_folder and getattr(args, "columns", None):
@@ -158,10 +182,13 @@ def write_pictures(
     columns: int | None,
 ) -> None:
     """Check that the output can hold `count` pictures, then compute and write them."""
-    output.check_fits(count, glow.image_shape, columns)
+    output.prepare(count, glow.image_shape, glow.config.units, columns)
     with overflow_told(lambda text: tell(f"warning: {text}")):
         written = output.write(pictures, columns)
-    tell(f"Wrote {counted(written)} to {output.path}.")
+    places = f"{output.values_path}, with a preview in {output.path}"
+    if output.is_folder:
+        places = f"{output.path}, each as a TIFF with a PNG to look at"
+    tell(f"Wrote {counted(written)} to {places if output.values_path else output.path}.")
 
 
 def read_attributes(paths: Sequence[Path], glow: LoadedGlow, any_model: bool) -> Attributes:

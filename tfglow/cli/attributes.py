@@ -86,7 +86,7 @@ def _from_folders(args: options.Args, glow: LoadedGlow) -> Source:
     having, lacking = PictureFiles.find(places), PictureFiles.find(args.without)
     files = PictureFiles([*having.paths, *lacking.paths], args.fit, having.required | lacking.required)
     folder = places[0].resolve() if places[0].is_dir() else places[0].resolve().parent
-    batches = files.batches(glow.image_shape, glow.batch_size, "encoding")
+    batches = files.batches(glow.config, glow.batch_size, "encoding")
     labelled = ((images, np.array(indices)[:, None] < len(having)) for indices, images in batches)
     return [args.name or folder.name], labelled
 
@@ -107,7 +107,7 @@ def _from_table(args: options.Args, glow: LoadedGlow) -> Source:
     if absent := [table.files[row] for row in np.setdiff1d(range(len(table.files)), rows)]:
         tell(f"warning: left out, as these rows have no picture: {short_list(absent)}")
     files = dataclasses.replace(found, paths=list(compress(found.paths, rows >= 0)))
-    rows, batches = rows[rows >= 0], files.batches(glow.image_shape, glow.batch_size, "encoding")
+    rows, batches = rows[rows >= 0], files.batches(glow.config, glow.batch_size, "encoding")
     if args.column is None:
         names, has = table.attributes(args.only)
         return names, ((images, has[rows[indices]]) for indices, images in batches)
@@ -119,7 +119,7 @@ def _from_table(args: options.Args, glow: LoadedGlow) -> Source:
 
 def _from_dataset(args: options.Args, glow: LoadedGlow) -> Source:
     """Take each class against all the others, or the attr field of the records."""
-    any_classes = dataclasses.replace(glow.settings, ycond=False, weight_y=0.0)
+    any_classes = dataclasses.replace(glow.settings, ycond=False, weight_y=0.0, condition="prior")
     settings = data_settings(any_classes, args.problem, args.data_dir, args.category)
     settings = dataclasses.replace(settings, n_y=args.n_y or settings.n_y)
     dataset = open_data(settings, trained_on=glow.data_fingerprint)

@@ -25,7 +25,7 @@ def run(args: options.Args) -> None:
     files = PictureFiles.find(args.pictures, args.fit)
     glow = options.load_model(args)
     paths, parts = [], []
-    for indices, images in files.batches(glow.image_shape, glow.batch_size, "classifying"):
+    for indices, images in files.batches(glow.config, glow.batch_size, "classifying"):
         paths += [files.paths[index] for index in indices]
         parts.append(glow.classify(images, args.prior, args.seed, draws=args.draws))
     probabilities, names = np.concatenate(parts), glow.class_names
@@ -45,7 +45,5 @@ def run(args: options.Args) -> None:
         counts = {"n_images": len(paths), "n_skipped": len(files) - len(paths), "n_not_finite": failed}
         print(strict_json(counts | {"n_in_class_folders": len(right), "accuracy": accuracy}))
     elif right:
-        print(
-            f"{accuracy:.1%} of the {options.counted(len(right))} in folders named after a class get that class"
-        )
+        print(f"{accuracy:.1%} of the {options.counted(len(right))} in a class's folder get that class")
     tell(f"Wrote the classes of {options.counted(len(paths))} to {args.out}.")

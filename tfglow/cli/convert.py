@@ -5,23 +5,24 @@ import json
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 
 from tfglow.communicator import SingleProcess
-from tfglow.config import Size
+from tfglow.config import MAX_CHANNELS, READINGS, Settings, Size
 from tfglow.data_loaders import tfds
 from tfglow.data_loaders.convert.folders import CLASS_SOURCES
 from tfglow.data_loaders.convert.layout import Annotations
 from tfglow.data_loaders.convert.pipeline import Report, Transform, Workers, convert, open_pictures
 from tfglow.data_loaders.convert.sink import MAX_SHARDS, require_unused
-from tfglow.data_loaders.convert.sources import Pictures
+from tfglow.data_loaders.convert.sources import Pictures, Reading
 from tfglow.errors import UsageError, short_list
 from tfglow.host import usable_cores
 from tfglow.images import FITS, Shape
 from tfglow.problems import TFDS_PREFIX
-from tfglow.progress import warn_unused
-from tfglow.ranges import check_number, check_whole
+from tfglow.progress import tell, warn_unused
+from tfglow.ranges import check_number, check_whole, whole
+from tfglow.units import MAX_BITS, parse_range
 
 MAX_WORKERS = 1024
 _WAYS = ", ".join(CLASS_SOURCES)
@@ -29,10 +30,26 @@ _WAYS = ", ".join(CLASS_SOURCES)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder, zip or tar of pictures, a .npy or .npz, or tfds:NAME")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a folder, zip or tar of pictures, a TIFF stack, a .npy or .npz, or tfds:NAME",
+    )
     add("out", type=Path, metavar="OUT", help="a new or empty folder")
     add("--image_size", metavar="N|HxW", help="may be left out for an array or a dataset of one size")
-    add("--channels", type=int, choices=(1, 3), default=3, help="1 grey, 3 colour (default: 3)")
+    text = "1 grey, 3 colour (default: 3; for measured data, its own number)"
+    add("--channels", type=whole(1, MAX_CHANNELS), metavar="N", help=text)
+    add(
+        "--value_range",
+        metavar="LOW,HIGH",
+        help="the values at the ends of a model's range (default: the data's)",
+    )
+    add(
+        "--read_as",
+        choices=READINGS,
+        default="auto",
+        help=Settings.__dataclass_fields__["read_as"].metadata["help"],
+    )
     add(
         "--fit", choices=FITS, default="crop", help="crop about the centre, or pad with black (default: crop)"
     )
@@ -60,10 +77,11 @@ def run(args: argparse.Namespace) -> None:
     size = Size.parse(args.image_size) if args.image_size else None
     out = args.out.expanduser()
     require_unused(out)
-    pictures = _open(args.source, args.data_dir)
+    pictures = _open(args.source, args.data_dir, Reading.of(args.read_as, args.value_range, args.channels))
     if (known := size or pictures.shape) is None:
         raise UsageError("the size of the images is not given", fix="Add it, such as --image_size 64.")
-    shape = (*Size.parse(f"{known[0]}x{known[1]}"), args.channels)  # the source's own size has the same limit
+    channels = args.channels or pictures.channels or 3
+    shape = (*Size.parse(f"{known[0]}x{known[1]}"), channels)  # the source's own size has the same limit
     given = Annotations(**{field.name: getattr(args, field.name) for field in fields(Annotations)})
     workers = Workers(min(args.workers or usable_cores(), 4 * usable_cores()), processes=True)
     own = pictures.shape
@@ -73,9 +91,14 @@ def run(args: argparse.Namespace) -> None:
         warn_unused("--fit", "the pictures have the proportions of --image_size")
     if args.workers > workers.count:
         warn_unused(f"--workers above {workers.count}", "that is four for each core")
-    report = convert(pictures, out, Transform(shape, args.fit), given, workers, shards=args.shards)
+    transform = Transform(shape, args.fit)
+    report = convert(
+        pictures, out, transform, given, workers, shards=args.shards, value_range=args.value_range
+    )
+    for sentence in report.losses:
+        tell(f"warning: in training, {sentence}")
     if args.json:
-        print(json.dumps({"out": str(out), "image_shape": shape, **vars(report)}))
+        print(json.dumps({"out": str(out), "image_shape": shape, **asdict(report)}))
     else:
         print(_summary(report, out, shape))
 
@@ -87,6 +110,8 @@ def _table_or(*words: str) -> Callable[[str], Path | str]:
 
 def _check_flags(args: argparse.Namespace) -> None:
     check_whole("--seed", args.seed, most=2**32 - 1)
+    if args.value_range is not None:
+        parse_range(args.value_range)
     check_whole("--shards", args.shards, most=MAX_SHARDS)
     check_whole("--workers", args.workers, most=MAX_WORKERS)
     if check_number("--validation", args.validation or 0, least=0) > 1 and args.validation % 1:
@@ -96,13 +121,13 @@ def _check_flags(args: argparse.Namespace) -> None:
             raise UsageError(f"--{column} needs a table", fix=f"Add --{table} TABLE.")
 
 
-def _open(source: str, data_dir: str) -> Pictures:
+def _open(source: str, data_dir: str, reading: Reading) -> Pictures:
     path = Path(source).expanduser()
     if source.startswith(TFDS_PREFIX) or (source in tfds.CLASSICS and not path.exists()):
         return tfds.pictures(tfds.prepare(source.removeprefix(TFDS_PREFIX), data_dir, SingleProcess()))
     if not path.exists() and re.fullmatch(r"\w+", source):  # a mistyped folder must not start a download
         raise UsageError(f"{path} does not exist", fix=f"For the dataset of that name, write tfds:{source}.")
-    return open_pictures(path)
+    return open_pictures(path, reading)
 
 
 def _summary(report: Report, out: Path, shape: Shape) -> str:
@@ -111,6 +136,7 @@ def _summary(report: Report, out: Path, shape: Shape) -> str:
     return "\n".join(
         [
             f"{out}: {images} of {'x'.join(map(str, shape))}",
+            *([f"values: {units}, at {min(units.depth, MAX_BITS)} bits"] if (units := report.units) else []),
             *(f"{kind} ({len(names):,}): {short_list(names, 12)}" for kind, names in lists.items() if names),
             f"Train with: tfglow train --problem custom --data_dir {shlex.quote(str(out))}",
         ]

@@ -15,11 +15,12 @@ from tfglow.data_loaders.shards.folder import find_sets, listing, read_manifest
 from tfglow.data_loaders.shards.index import index_shards
 from tfglow.errors import UsageError, short_list
 from tfglow.files import strict_json
-from tfglow.flags import as_command_line
+from tfglow.flags import LATER_FLAGS, as_command_line
 from tfglow.images import walk_pictures
 from tfglow.progress import tell
 from tfglow.training.logs import STEPS, VALIDATIONS, read_records
 from tfglow.training.run import stored_flags
+from tfglow.units import PICTURES, Units
 
 Facts = dict[str, Any]
 
@@ -89,8 +90,13 @@ def _shards(root: Path) -> Facts:
         "n_classes": len(manifest.classes),
         "classes": manifest.classes,
         "attributes": manifest.attributes,
+        **_values(manifest.units or PICTURES),
         "sets": sets,
     }
+
+
+def _values(units: Units) -> Facts:
+    return {"value_type": units.dtype, "value_range": [units.low, units.high]}
 
 
 def _run(logdir: Path) -> Facts:
@@ -131,6 +137,7 @@ def _described(settings: Settings) -> Facts:
     return {
         "image_shape": config.image_shape,
         "n_bits": config.n_bits,
+        **_values(config.units),
         "latent_shapes": [*((height, width, channels // 2) for height, width, channels in lower), top],
         "n_classes": config.n_classes,
         "settings": settings.to_json(),
@@ -142,6 +149,8 @@ def _lines(facts: Facts) -> list[tuple[str, str]]:
         return short_list("x".join(map(str, shape)) for shape in many)
 
     lines = [(facts["kind"], facts["path"])]
+    if (units := Units(facts["value_type"], *facts["value_range"])) != PICTURES:
+        lines.append(("values", str(units)))
     if facts["kind"] == "shards":
         for each in facts["sets"]:
             stored = f"in {each['shards']} shards of {each['bytes'] / 2**20:,.1f} MiB in all"
@@ -167,8 +176,13 @@ def _lines(facts: Facts) -> list[tuple[str, str]]:
         for name, value in settings.to_json(Scope.RUN, Scope.JOB).items()
         if value != defaults[name]
     }
+    model = {
+        name: value
+        for name, value in settings.to_json(Scope.MODEL).items()
+        if name not in LATER_FLAGS or value != defaults[name]
+    }
     return [
         *lines,
-        ("model", as_command_line(settings.to_json(Scope.MODEL))),
+        ("model", as_command_line(model)),
         ("training", as_command_line(others)),
     ]

@@ -42,7 +42,7 @@ def _edits(
 ) -> Iterator[tuple[str, np.ndarray]]:
     names, steps = files.short_names(), len(fractions)
     endings = [f"-{step + 1:0{len(str(steps))}d}" for step in range(steps)] if steps > 1 else [""]
-    for indices, images in files.batches(glow.image_shape, glow.batch_size, "editing"):
+    for indices, images in files.batches(glow.config, glow.batch_size, "editing"):
         with naming([files.paths[index] for index in indices]):
             rows = editing.to_rows(glow, images)
         stems = (stem(names[index]) + ending for index in indices for ending in endings)

@@ -10,15 +10,21 @@ from PIL import Image
 
 from tfglow.checkpoints.arrays import checksum
 from tfglow.errors import UsageError
-from tfglow.images import displayable, grid, read_picture
+from tfglow.images import displayable, grid
 from tfglow.inference import Attributes, LoadedGlow, editing
+from tfglow.inference.detection import USUAL_THRESHOLD, overlay
 from tfglow.inference.faults import naming, overflow_told
+from tfglow.inference.inspection import own_map
 from tfglow.inference.pictures import enlarge
+from tfglow.inference.reader import Reader
+from tfglow.ranges import check_number
+from tfglow.tiles import TILE, require_a_tile
 
 MAX_UPLOAD_MB = 25
+MAX_INSPECTED_PIXELS = 2048 * 2048
 SHOWN_PIXELS = 256  # pictures are enlarged to about this side, so that viewers do not blur a download
 GRID_PIXELS = 256 * 512  # the most in a grid of samples, which must follow a slider
-ACTIONS = ("setup", "upload", "sample", "reconstruct", "mix", "edit")
+ACTIONS = ("setup", "upload", "sample", "reconstruct", "mix", "edit", "inspect")
 
 Answer = dict[str, Any]
 Source = dict[str, str]  # picture A or B: its `name`, and its `pixels`, fitted to the model, in base64
@@ -29,10 +35,12 @@ class Actions:
 
     def __init__(self, glow: LoadedGlow, attributes: Attributes | None = None, fit: str = "crop") -> None:
         self._glow, self._attributes, self._fit = glow, attributes, fit
+        self._units = glow.config.units
         height, width, _ = glow.image_shape
         self._zoom = max(1, SHOWN_PIXELS // max(height, width))
         self._rows = next((rows for rows in (3, 2) if 2 * rows**2 * height * width <= GRID_PIXELS), 1)
         self._latents = functools.lru_cache(maxsize=8)(self._encode)
+        self._inspected: tuple[object, np.ndarray] = None, np.empty(0)
         self._names = attributes.names if attributes else ()
         directions = checksum({"directions": attributes.directions}) if attributes else ""
         self._model_id = f"{glow.fingerprint()} {glow.config.n_bits} {directions}"
@@ -46,7 +54,7 @@ class Actions:
         warnings: list[str] = []
         with overflow_told(warnings.append):
             answer = getattr(self, action)(**arguments)
-        return answer | {"warning": "".join(warnings)}
+        return answer | {"warning": "".join(warnings) or answer.get("warning", "")}
 
     def setup(self) -> Answer:
         """Describe the model, and give two samples to stand as A and B until something is uploaded."""
@@ -61,6 +69,7 @@ class Actions:
             "n_classes": glow.config.n_classes,
             "classes": glow.class_names,
             "attributes": self._names,
+            "threshold": USUAL_THRESHOLD,
             "max_upload_mb": MAX_UPLOAD_MB,
             "a": self._source("sample 1", first),
             "b": self._source("sample 2", second),
@@ -68,14 +77,17 @@ class Actions:
 
     def upload(self, name: str, content: str) -> Answer:
         """Read a file's base64 `content` as `tfglow convert` would. Refuse it if it cannot be encoded."""
-        image = read_picture(base64.b64decode(content), self._glow.image_shape, self._fit, name=name)
+        reader = Reader(self._glow.config)
+        image = reader.fitted(base64.b64decode(content), self._fit, name)
         answer = self._source(name, image)
         self._latents(**answer["source"])
-        return answer
+        return answer | {"warning": " ".join(reader.losses())}
 
     def sample(self, temperature: float, seed: int, label: int | None = None) -> Answer:
         images = self._glow.sample(2 * self._rows**2, temperature, label, seed)
-        return {"picture": _data_url(grid(images, 2 * self._rows), max(1, self._zoom // 2))}
+        return {
+            "picture": _data_url(grid(self._units.preview(images), 2 * self._rows), max(1, self._zoom // 2))
+        }
 
     def reconstruct(self, a: Source, label: int = 0) -> Answer:
         """Decode A's latents, and give its likelihood."""
@@ -86,28 +98,57 @@ class Actions:
         verdict = f"{wrong:,} pixel values differ" if wrong else "identical pixels"
         given = f" as class {self._glow.class_names[label]}" if config.n_classes else ""
         figures = f"{bits:.3f} bits/dim{given} ({config.n_bits}-bit); {verdict}"
-        return {"picture": _data_url(decoded, self._zoom), "figures": figures}
+        return {"picture": self._shown(decoded), "figures": figures}
 
     def mix(self, a: Source, b: Source, share: float) -> Answer:
         image = editing.blend(self._glow, self._latents(**a), self._latents(**b), np.array([share]))[0]
-        return {"picture": _data_url(image, self._zoom)}
+        return {"picture": self._shown(image)}
 
     def edit(self, a: Source, strengths: dict[str, float]) -> Answer:
         assert self._attributes is not None
         row = self._latents(**a) + self._attributes.shift(strengths)
-        return {"picture": _data_url(editing.to_images(self._glow, row[None])[0], self._zoom)}
+        return {"picture": self._shown(editing.to_images(self._glow, row[None])[0])}
+
+    def inspect(self, name: str, content: str, threshold: float, label: int = 0) -> Answer:
+        """Lay the anomaly map over a file's picture: at its own scale if the model knows patches."""
+        reader, glow = Reader(self._glow.config), self._glow
+        picture = reader.whole(base64.b64decode(content), name)
+        height, width, _ = picture.shape
+        if height * width > MAX_INSPECTED_PIXELS:
+            summary = f"{name} has more than the limit of {MAX_INSPECTED_PIXELS:,} pixels"
+            raise UsageError(summary, fix="Use `tfglow score --maps` for it.")
+        fit = TILE if glow.knows_patches else self._fit
+        if fit == TILE:
+            require_a_tile(picture.shape, glow.image_shape, name)
+        if self._inspected[0] != (content, label):  # a slider asks for the same map again and again
+            self._inspected = (content, label), own_map(picture, glow, label, fit)
+        scores = self._inspected[1]
+        shown = overlay(self._units.preview(picture), scores, check_number("threshold", threshold, 1e-6))
+        verdict = (
+            f"{np.mean(scores > threshold):.2%} of the pixels above"
+            if scores.max() > threshold
+            else "all below"
+        )
+        scale = "at its own scale" if fit == TILE else "fitted to the model's size"
+        return {
+            "picture": _data_url(shown, max(1, SHOWN_PIXELS // max(height, width))),
+            "figures": f"highest score {scores.max():.2f}; {verdict} the threshold; {scale}",
+            "warning": " ".join(reader.losses()),
+        }
 
     def _source(self, name: str, image: np.ndarray) -> Answer:
         source = {"name": name, "pixels": base64.b64encode(image.tobytes()).decode()}
-        return {"source": source, "picture": _data_url(self._quantized(image), self._zoom)}
+        return {"source": source, "picture": self._shown(self._quantized(image))}
+
+    def _shown(self, image: np.ndarray) -> str:
+        return _data_url(self._units.preview(image), self._zoom)
 
     def _quantized(self, image: np.ndarray) -> np.ndarray:
         """Return the image as the model sees it, without the bits below its depth."""
-        dropped = 8 - self._glow.config.n_bits
-        return image >> dropped << dropped
+        return self._units.rounded(image, self._glow.config.n_bits)
 
     def _image(self, pixels: str) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(pixels), np.uint8).reshape(self._glow.image_shape)
+        return np.frombuffer(base64.b64decode(pixels), self._units.dtype).reshape(self._glow.image_shape)
 
     def _encode(self, name: str, pixels: str) -> np.ndarray:
         with naming([name]):

@@ -73,12 +73,16 @@ const stem = (source) => source.name.replace(/\.\w+$/, "");
 
 /** A result that follows its controls. One request is in flight at a time, so answers cannot cross. */
 class Panel {
-  /** `read` returns the request for the controls as they are now; `name` names a request's download. */
-  constructor({ action, figure, doing, letters, read, name }) {
-    Object.assign(this, { action, doing, letters, read, name });
+  /**
+   * `read` returns the request for the controls as they are now; `name` names a request's download;
+   * `isOfNow` tells whether a request's pictures are still the chosen ones.
+   */
+  constructor({ action, figure, doing, letters, read, name, isOfNow }) {
+    isOfNow ??= (request) => letters.every((letter) => request[letter] === sources[letter]);
+    Object.assign(this, { action, doing, letters, read, name, isOfNow });
     this.section = find(`#${action}`);
     this.figure = find(figure);
-    this.figures = find("#figures", this.section) ?? {};
+    this.figures = find(".figures", this.section) ?? {};
     this.status = new Status(`#${action} > .status, ${figure} > .status`);
     this.section.addEventListener("input", (event) => event.target.type !== "file" && this.update());
     panels.push(this);
@@ -110,7 +114,7 @@ class Panel {
       const request = this.wanted;
       const answer = await ask(this.action, request, this.status, this.doing, () => request === this.wanted);
       if (request === this.wanted) this.finish(request, answer);
-      else if (answer?.picture && this.letters.every((letter) => request[letter] === sources[letter])) {
+      else if (answer?.picture && this.isOfNow(request)) {
         showPicture(this.figure, answer.picture); // still marked as stale: it lets the picture follow a drag
       }
     }
@@ -151,44 +155,53 @@ function readFile(file) {
   });
 }
 
+/** Return a file's name and content for the server, or an `error`. */
+async function readUpload(file) {
+  const { name, size } = file;
+  if (size > model.max_upload_mb * 2 ** 20) {
+    return { error: `${name} is larger than the limit of ${model.max_upload_mb} MB` };
+  }
+  const content = await readFile(file);
+  return content === null ? { error: `${name} cannot be read` } : { name, content };
+}
+
+/** Call `take` with each file that is chosen with the box's button, or dropped on the box. */
+function onFile(box, status, take) {
+  const chooser = find("input[type=file]", box);
+  find("button", box).onclick = () => chooser.click();
+  chooser.onchange = () => {
+    if (chooser.files[0]) take(chooser.files[0]);
+    chooser.value = ""; // so that the same file can be chosen again
+  };
+  box.ondrop = ({ dataTransfer: { files } }) => {
+    if (files.length > 1) status.show("Drop one picture at a time.", "error");
+    else if (files[0]) take(files[0]);
+  };
+}
+
 /** Let the user replace picture A or B, with its button or by dropping a file on it. */
 function addUpload(letter) {
   const box = find(`#source-${letter}`);
-  const chooser = find("input", box);
   const status = new Status(`#source-${letter} .status`);
   let latest; // a later file wins, even if an earlier one is answered after it
 
   async function send(file) {
-    const { name, size } = file;
-    if (size > model.max_upload_mb * 2 ** 20) {
-      return { error: `${name} is larger than the limit of ${model.max_upload_mb} MB` };
-    }
-    const content = await readFile(file);
-    if (content === null) return { error: `${name} cannot be read` };
-    if (file !== latest) return null;
-    return ask("upload", { name, content }, status, `Reading ${name}`, () => file === latest);
+    const request = await readUpload(file);
+    if (request.error || file !== latest) return request;
+    return ask("upload", request, status, `Reading ${file.name}`, () => file === latest);
   }
 
   async function upload(file) {
-    if (!file) return;
     latest = file;
     const answer = await send(file);
     if (file !== latest) return;
     if (answer.error) return status.show(`${answer.error}\n${letter.toUpperCase()} is unchanged.`, "error");
     setSource(letter, answer);
-    status.show("");
+    status.show(answer.warning, "warning");
   }
 
   find("button", box).textContent = `Upload picture ${letter.toUpperCase()}`;
-  find("button", box).onclick = () => chooser.click();
-  chooser.onchange = () => {
-    upload(chooser.files[0]);
-    chooser.value = ""; // so that the same file can be chosen again
-  };
-  box.ondrop = ({ dataTransfer: { files } }) => {
-    if (files.length > 1) status.show("Drop one picture at a time.", "error");
-    else upload(files[0]);
-  };
+  onFile(box, status, upload);
   setSource(letter, model[letter]);
 }
 
@@ -272,6 +285,46 @@ function addEdit() {
   };
 }
 
+function addInspect() {
+  const threshold = addSlider("#threshold", "Threshold", 0.5, 20, model.threshold, 0.1);
+  const label = addClasses("#inspect");
+  let status = new Status("#inspect > .status");
+  let latest, picture, panel;
+  onFile(find("#inspect"), status, async (file) => {
+    latest = file;
+    const upload = await readUpload(file);
+    if (file !== latest) return;
+    if (upload.error) return status.show(upload.error, "error");
+    picture = upload;
+    find("#map span").textContent = picture.name;
+    panel?.clear();
+    panel?.update();
+    panel ??= new Panel({
+      action: "inspect",
+      figure: "#map",
+      doing: "Mapping",
+      letters: [],
+      read: () => ({ ...picture, threshold: threshold.valueAsNumber, label: label() }),
+      isOfNow: ({ content }) => content === picture.content,
+      name: (request) => `${stem(request)}-map-threshold${request.threshold}`,
+    });
+    status = panel.status;
+  });
+}
+
+function addTabs() {
+  const tabs = document.querySelectorAll("[role=tab]");
+  for (const tab of tabs) {
+    tab.onclick = () => {
+      for (const each of tabs) {
+        each.ariaSelected = each === tab;
+        find(`#${each.getAttribute("aria-controls")}`).hidden = each !== tab;
+      }
+    };
+  }
+  find("nav").hidden = false;
+}
+
 async function start() {
   // A file that is dropped beside a picture would otherwise replace the page.
   window.ondragover = window.ondrop = (event) => event.preventDefault();
@@ -286,6 +339,8 @@ async function start() {
   addSample();
   addReconstruct();
   addMix();
+  addInspect();
+  addTabs();
   if (model.attributes.length) addEdit();
 }
 

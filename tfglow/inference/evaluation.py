@@ -171,7 +171,7 @@ def _write(glow: Flow, dataset: Dataset, comm: Communicator, paths: list[Path], 
     def open_files() -> list[IO[bytes]]:
         z_file, x_file = (stack.enter_context(output_file(path)) for path in paths)
         start_array(z_file, (count, glow.n_values), dtype)
-        start_array(x_file, (count, *glow.image_shape), np.uint8)
+        start_array(x_file, (count, *glow.image_shape), glow.config.units.dtype)
         return [z_file, x_file]
 
     def next_part() -> list[np.ndarray] | RoundTripError | None:

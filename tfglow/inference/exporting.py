@@ -72,7 +72,8 @@ def _signatures(glow: Any) -> dict[str, Any]:
         noise = tf.random.stateless_uniform(tf.shape(images), [seed, 0], maxval=2.0**-n_bits)
         return {"bits_per_dim": runner.losses(glow, compute, images, labels, noise).bits_x}
 
-    pixels, seed = tf.TensorSpec([None, *shape], tf.uint8, "images"), tf.TensorSpec([], tf.int32, "seed")
+    pixels = tf.TensorSpec([None, *shape], glow.config.units.dtype, "images")
+    seed = tf.TensorSpec([], tf.int32, "seed")
     classes = [tf.TensorSpec([None], tf.int32, "labels")] if glow.config.n_classes else []
     inputs: dict[Any, list[tf.TensorSpec]] = {
         sample: [tf.TensorSpec([], tf.int32, "n"), tf.TensorSpec([], tf.float32, "temperature"), seed],

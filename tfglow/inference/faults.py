@@ -1,4 +1,4 @@
-"""The two ways in which a flow's arithmetic fails: it cannot be inverted, or it overflows."""
+"""The ways in which a loaded model fails: it cannot be inverted, it overflows, or it is not calibrated."""
 
 import math
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfglow.errors import TfglowError
+from tfglow.errors import TfglowError, UsageError
 
 
 class RoundTripError(TfglowError):
@@ -35,6 +35,10 @@ def naming(names: Sequence[object]) -> Iterator[None]:
         yield
     except RoundTripError as error:
         raise RoundTripError(error.index, error.levels, error.precision, str(names[error.index])) from None
+
+
+class NotCalibratedError(UsageError):
+    """Raised for an anomaly map of a model that has no calibration, and no data to make one from."""
 
 
 class OverflowWarning(RuntimeWarning):

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tfglow.anomaly import Calibration
 from tfglow.checkpoints import StoredModel
 from tfglow.checkpoints.arrays import checksum
+from tfglow.config import ModelConfig
 from tfglow.errors import UsageError
 from tfglow.host import require_memory, usable_cores
 from tfglow.inference import inputs
@@ -34,7 +36,7 @@ T = TypeVar("T")
 
 
 class Flow:
-    """The model's own arithmetic, on uint8 `[N, H, W, C]` images that pass through `batch_size` at a time.
+    """The model's own arithmetic, on `[N, H, W, C]` images that pass through `batch_size` at a time.
 
     `on_pass` is called after each batch of likelihoods, so that a watchdog sees progress during many draws.
     A `lazy` model starts TensorFlow only when it is first used, so that `fit` can still choose the device.
@@ -70,6 +72,7 @@ class Flow:
         self.source, self.step, self.ema = stored.source, stored.step, stored.averaged
         self.data_fingerprint = stored.data_fingerprint
         self.class_names = stored.all_class_names()
+        self.calibration = Calibration.from_json(stored.calibration)
         self.image_shape, self.n_values = config.image_shape, math.prod(config.image_shape)
         if self._built and self._built.glow.config == config:
             self._built.glow.assign_named(stored.weights)
@@ -152,7 +155,7 @@ class Flow:
             each_draw = []
             for draw in range(draws):
                 if noise is None or draw > 0:
-                    used = draw_noise(images[part], self.config.n_bits, (seed, draw))
+                    used = draw_noise(images[part], self.config, (seed, draw))
                 else:
                     used = noise[part]
                 each_draw.append(self._single.run("losses", images[part], labels[part], used).bits_x)
@@ -182,14 +185,14 @@ class Flow:
         return self._encode(inputs.check_precision(dtype), images, labels, noise, verify)
 
     def decode(self, latents: Sequence[ArrayLike], labels: ArrayLike | None = None) -> np.ndarray:
-        """Return the uint8 `[N, H, W, C]` images of a list of latents, in float64 if any level is."""
+        """Return the images `[N, H, W, C]` of a list of latents, computed in float64 if any level is."""
         levels = inputs.check_latents(latents, self.latent_shapes)
         if not all(np.isfinite(z).all() for z in levels):
             raise UsageError("latents hold NaN or infinity", fix="Give finite numbers.")
         labels = self.check_labels(labels, len(levels[0]))
         dtype = np.float64 if any(z.itemsize > 4 for z in levels) else np.float32
         runner = self._runner(dtype)
-        images, overflow = np.empty((len(labels), *self.image_shape), np.uint8), []
+        images, overflow = np.empty((len(labels), *self.image_shape), self.config.units.dtype), []
         for part in self._parts(len(images)):
             rows = self.flatten([z[part] for z in levels]).astype(dtype, copy=False)
             images[part], x = runner.run("decode", rows, labels[part])
@@ -200,14 +203,16 @@ class Flow:
     def sample(
         self, n: int, temperature: float = 0.7, labels: ArrayLike | None = None, seed: int = 0
     ) -> np.ndarray:
-        """Return `n` new images, as uint8 `[n, H, W, C]`.
+        """Return `n` new images, as `[n, H, W, C]` in the data's own type and units.
 
         Image i depends on `seed` and i, not on `n` or `batch_size`. `temperature` scales the latents.
         Without `labels`, a conditional model takes its classes in turn.
         """
         batches = self.sample_batches(n, temperature, labels, seed)
-        require_memory(2 * int(n) * self.n_values, f"{n:,} samples", "Draw fewer, or use sample_batches.")
-        return np.concatenate([np.empty((0, *self.image_shape), np.uint8), *batches])
+        none = np.empty((0, *self.image_shape), self.config.units.dtype)
+        needed = 2 * int(n) * self.n_values * none.itemsize
+        require_memory(needed, f"{n:,} samples", "Draw fewer, or use sample_batches.")
+        return np.concatenate([none, *batches])
 
     def sample_batches(
         self, n: int, temperature: float = 0.7, labels: ArrayLike | None = None, seed: int = 0
@@ -259,10 +264,10 @@ class Flow:
         noise: ArrayLike | None = None,
         seed: int | Sequence[int] = 0,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return uint8 images, int32 labels and float32 noise (by default drawn from `seed`) for `module`."""
+        """Return images, int32 labels and float32 noise (by default drawn from `seed`) for `module`."""
         seeds = [check_whole("seed", each) for each in np.array(seed, object).flat]
         images, labels, noise = self._checked(images, labels, noise)
-        return images, labels, draw_noise(images, self.config.n_bits, seeds) if noise is None else noise
+        return images, labels, draw_noise(images, self.config, seeds) if noise is None else noise
 
     def check_labels(self, labels: ArrayLike | None, count: int) -> np.ndarray:
         """Return int32 `[count]` labels, from class numbers or from names in `class_names`."""
@@ -335,14 +340,14 @@ def in_enough_precision(encode: Callable[[Precision], T]) -> T:
     return encode(np.float64)
 
 
-def draw_noise(images: np.ndarray, n_bits: int, seed: Sequence[int]) -> np.ndarray:
+def draw_noise(images: np.ndarray, config: ModelConfig, seed: Sequence[int]) -> np.ndarray:
     """Return dequantisation noise that depends on the seed and on each image's own pixels alone."""
     noise = np.empty(images.shape, np.float32)
-    for image, row in zip(images, noise, strict=True):
-        key = hashlib.blake2b((image >> (8 - n_bits)).tobytes(), digest_size=8).digest()
+    for levels, row in zip(config.units.levels(images, config.n_bits), noise, strict=True):
+        key = hashlib.blake2b(levels.tobytes(), digest_size=8).digest()
         stream = np.random.SeedSequence(seed, spawn_key=[int.from_bytes(key)])
         np.random.default_rng(stream).random(dtype=np.float32, out=row)
-    return noise * np.float32(2.0**-n_bits)
+    return noise * np.float32(2.0**-config.n_bits)
 
 
 def importance_weighted(bits: np.ndarray, n_values: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from tfglow.config import ModelConfig
 from tfglow.errors import UsageError, did_you_mean, short_list
+from tfglow.tiles import require_a_tile
+from tfglow.units import PICTURES, Units, spell_range
 
 MAX_SAMPLES = 10_000_000
 MAX_STEPS = 100_000  # frames of one blend or edit
@@ -40,13 +43,60 @@ def check_switch(name: str, value: object) -> None:
 
 
 def check_images(images: ArrayLike, config: ModelConfig) -> np.ndarray:
-    """Return the images as uint8 `[N, H, W, C]`, of the model's shape."""
+    """Return the images as `[N, H, W, C]`, of the model's shape and type."""
+    return check_shape(check_values(images, config.units), config)
+
+
+def check_values(images: ArrayLike, units: Units) -> np.ndarray:
+    """Return the images in the model's type. Values outside its range are clipped, with a warning."""
     array = as_array(images, "images")
-    if array.dtype != np.uint8:
+    if units.dtype == "uint8" and array.dtype != np.uint8:
         raise UsageError(
             f"images are {array.dtype}, not uint8",
             fix="Give pixels from 0 to 255: for floats from 0 to 1, (images * 255).round().astype('uint8').",
         )
+    if array.dtype.kind == "f" and not units.is_float:
+        raise UsageError(f"images are {array.dtype}, and this model takes {units}", fix="Give whole numbers.")
+    check_finite(array, "images")
+    if outside := 0 if units == PICTURES else units.count_outside(array):
+        wider = spell_range(min(units.low, array.min()), max(units.high, array.max()))
+        warnings.warn(
+            f"{outside:,} of {array.size:,} values lie outside the model's range, {units.range}, and are "
+            f"clipped. A model that is trained with --value_range {wider} keeps them.",
+            stacklevel=4,
+        )
+    return array if array.dtype == units.dtype and not outside else units.clip(array)
+
+
+def check_pictures(images: ArrayLike, config: ModelConfig) -> np.ndarray:
+    """Return the images as `[N, H, W, C]`, in the model's type and channels and at least of its size."""
+    array, channels = check_values(images, config.units), config.image_shape[2]
+    if array.ndim != 4 or array.shape[3] != channels:
+        summary = f"images have shape {list(array.shape)}, and this model takes [N, H, W, {channels}]"
+        raise UsageError(summary, fix="For one image, give image[None].")
+    require_a_tile(array.shape[1:], config.image_shape, "an image")
+    return array
+
+
+def check_holes(mask: ArrayLike | None, shape: Shape) -> np.ndarray:
+    """Return which pixels of images `[N, H, W]` are to be filled."""
+    holes = np.zeros(shape[1:], bool) if mask is None else as_array(mask, "the mask's values") != 0
+    if holes.shape not in (shape, shape[1:]):
+        fix = f"Give {list(shape[1:])} for all images, or {list(shape)}."
+        raise UsageError(f"the mask has shape {list(holes.shape)}", fix=fix)
+    if holes.all(axis=(-2, -1)).any():
+        raise UsageError("the mask leaves nothing of an image", fix="Make it true only in the holes.")
+    return np.broadcast_to(holes, shape)
+
+
+def check_finite(array: np.ndarray, name: str) -> None:
+    if array.dtype.kind == "f" and (count := np.count_nonzero(~np.isfinite(array))):
+        raise UsageError(
+            f"{count:,} of the {array.size:,} values of the {name} are not finite", fix="Replace them."
+        )
+
+
+def check_shape(array: np.ndarray, config: ModelConfig) -> np.ndarray:
     if array.shape[1:] != config.image_shape:
         lone = array.shape == config.image_shape
         raise UsageError(
@@ -95,7 +145,7 @@ def as_words(labels: Any) -> np.ndarray | None:
 
 
 def index_of(name: str, names: Sequence[str], kind: str = "attribute") -> int:
-    """Return the index of an attribute's or a class's name, in any case and spacing if that leaves no doubt."""
+    """Return the index of an attribute or a class, in any case and spacing if that leaves no doubt."""
     if name in names:
         return names.index(name)
     alike = [index for index, known in enumerate(names) if _folded(known) == _folded(name)]

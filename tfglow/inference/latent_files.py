@@ -83,7 +83,7 @@ def write_latents(glow: Flow, files: PictureFiles, label: int | None, path: Path
     names, kept, title = files.short_names(), [], f"encoding in {dtype.__name__}"
     # The array's header needs the count, and that is known only when every picture has been tried.
     with output_file(path) as file, tempfile.TemporaryFile(dir=path.parent) as rows:
-        for indices, images in files.batches(glow.image_shape, glow.batch_size, title):
+        for indices, images in files.batches(glow.config, glow.batch_size, title):
             with naming([files.paths[index] for index in indices]):
                 rows.write(glow.flatten(glow.encode(images, label, dtype=dtype)).tobytes())
             kept += [names[index] for index in indices]

@@ -1,6 +1,7 @@
 """`tfglow.load` and `tfglow.create`, and the model that they return."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -10,30 +11,34 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from tfglow.anomaly import Calibration, calibration_size
 from tfglow.checkpoints import StoredModel, read_model
 from tfglow.checkpoints.checkpoint import export_settings
 from tfglow.cluster.mpi import find_placement
 from tfglow.communicator import SingleProcess
 from tfglow.config import MAX_CHANNELS, MAX_SIDE, Schedule, Size
 from tfglow.config_files import require_known
-from tfglow.data_loaders import open_data
-from tfglow.errors import CheckpointError, UsageError
+from tfglow.data_loaders import Dataset, open_data
+from tfglow.errors import CheckpointError, DataError, UsageError
 from tfglow.flags import AUTO, PRESETS, default_levels, settings_of
 from tfglow.host import require_memory
-from tfglow.images import FITS, Picture, read_picture
-from tfglow.inference import editing, evaluation, exporting, inputs
+from tfglow.images import FITS, Picture
+from tfglow.inference import editing, evaluation, exporting, inputs, restoring
 from tfglow.inference.editing import Attributes
-from tfglow.inference.faults import naming
+from tfglow.inference.faults import NotCalibratedError, naming
 from tfglow.inference.flow import IN_MEMORY, Flow
 from tfglow.inference.inputs import MAX_DRAWS, MAX_STEPS, PathName, check_path, check_switch, check_type
 from tfglow.inference.latent_files import check_model
-from tfglow.inference.pictures import pictures_at, require_picture_channels
+from tfglow.inference.pictures import pictures_at, warn_of_losses
+from tfglow.inference.reader import Reader
 from tfglow.inference.scoring import Scores, png_bits_per_dim
-from tfglow.ranges import check_whole
+from tfglow.progress import Progress
+from tfglow.ranges import check_number, check_whole
+from tfglow.tiles import Tiling
 
 
 class LoadedGlow(Flow):
-    """A trained model that takes and returns NumPy arrays. Images are uint8 `[N, H, W, C]`.
+    """A trained model that takes and returns NumPy arrays. Images are `[N, H, W, C]`, in the data's type.
 
     `module` is the differentiable `tfglow.model.Glow` underneath, and `settings` holds its training flags.
     Labels are class numbers, or names from `class_names`.
@@ -48,7 +53,7 @@ class LoadedGlow(Flow):
         validation: ArrayLike | tuple[ArrayLike, ArrayLike] | PathName | None = None,
         **settings: Any,
     ) -> dict[str, list[dict[str, Any]]]:
-        """Train in place, as `train.py DATA` does, on uint8 images or on a path to pictures or shards.
+        """Train in place, as `train.py DATA` does, on an array of images or on a path to pictures or shards.
 
         `validation` is images, a pair of images and labels, or a folder of pictures; by default a tenth of
         the data is held out. `settings` are training flags, and the auto preset chooses the others.
@@ -71,10 +76,9 @@ class LoadedGlow(Flow):
         self.export(target, overwrite=True)
 
     def read_pictures(self, pictures: Picture | Iterable[Picture], fit: str = "crop") -> np.ndarray:
-        """Return files, folders, bytes or PIL images as uint8 `[N, H, W, C]`, cropped or padded to fit."""
+        """Return files, folders, bytes or PIL images as images `[N, H, W, C]`, cropped or padded to fit."""
         if not isinstance(fit, str) or fit not in FITS:
             raise UsageError(f"the fit {fit!r} is not known", fix=f"Use {' or '.join(FITS)}.")
-        require_picture_channels(self.image_shape)
         is_many = isinstance(pictures, Iterable) and not isinstance(pictures, str | bytes)
         found: list[Picture] = []
         for item in cast(Iterable[Picture], pictures if is_many else [pictures]):
@@ -85,8 +89,10 @@ class LoadedGlow(Flow):
                 check_type("a picture", item, bytes | Image.Image, expected)
                 found.append(item)
         require_memory(2 * len(found) * self.n_values, f"{len(found):,} pictures", "Read fewer at once.")
-        images = [read_picture(picture, self.image_shape, fit) for picture in found]
-        return np.array(images, np.uint8).reshape(-1, *self.image_shape)
+        reader = Reader(self.config)
+        images = [reader.fitted(picture, fit) for picture in found]
+        warn_of_losses(reader)
+        return np.array(images, self.config.units.dtype).reshape(-1, *self.image_shape)
 
     def interpolate(self, images: ArrayLike, steps: int = 7) -> np.ndarray:
         """Return two or more images with `steps` blends of their latents between each and the next."""
@@ -132,9 +138,10 @@ class LoadedGlow(Flow):
         self, images: ArrayLike, labels: ArrayLike | None = None, seed: int = 0, *, draws: int = 1
     ) -> Scores:
         """Return each image's bits/dim, its bits/dim as a PNG, and their difference, an outlier score."""
+        images = inputs.check_images(images, self.config)
         bits = self.bits_per_dim(images, labels, seed=seed, draws=draws)
-        quantized = (image >> (8 - self.config.n_bits) for image in np.asarray(images))
-        compressed = np.fromiter(map(png_bits_per_dim, quantized), np.float32)
+        levels = self.config.units.levels(images, self.config.n_bits)
+        compressed = np.fromiter(map(png_bits_per_dim, levels), np.float32)
         return Scores(bits, compressed, bits - compressed)
 
     def classify(
@@ -148,12 +155,89 @@ class LoadedGlow(Flow):
         n_classes = self.config.n_classes
         if not n_classes:
             raise UsageError("this model has no classes", fix="Train it with --ycond --condition couplings.")
-        shares = inputs.check_prior(prior, n_classes)
+        images, shares = inputs.check_images(images, self.config), inputs.check_prior(prior, n_classes)
         bits = [self.bits_per_dim(images, label, seed=seed, draws=draws) for label in range(n_classes)]
         with np.errstate(divide="ignore", invalid="ignore"):
             log2_joint = np.log2(shares) - self.n_values * np.stack(bits, axis=1).astype(np.float64)
             log2_evidence = np.logaddexp2.reduce(log2_joint, axis=1, keepdims=True)
             return np.exp2(log2_joint - log2_evidence).astype(np.float32)
+
+    @property
+    def knows_patches(self) -> bool:
+        """Whether the model was trained on patches at their pictures' own scale, so that tiles suit it."""
+        return "crop" in self.settings.augment
+
+    def calibrate(self, images: ArrayLike | None = None, labels: ArrayLike | None = None) -> None:
+        """Calibrate anomaly maps on good images that were not trained on; by default the validation data.
+
+        They may be larger than the model's size. `save` and `export` keep the result.
+        """
+        count = calibration_size(self.image_shape)
+        if images is None:
+            tiles, classes, _ = self._own_data().calibration_batch(count)
+        else:
+            images = inputs.check_pictures(images, self.config)
+            if not len(images):
+                raise UsageError("there are no images to calibrate on", fix="Give at least one.")
+            tiling = Tiling(images.shape, self.image_shape)
+            numbers = tiling.spread(count)
+            tiles = tiling.cut(images, numbers)
+            classes = self.check_labels(labels, len(images))[tiling.owners(numbers)]
+        self.calibration = Calibration.fit(self._single, tiles, classes)
+
+    def anomaly_map(self, images: ArrayLike, labels: ArrayLike | None = None) -> np.ndarray:
+        """Return how strange each pixel is, as float32 `[N, H, W]`: about 1 where all is as usual.
+
+        Images that are larger than the model's size are taken as overlapping tiles. A model that has no
+        stored calibration is first calibrated on its validation data.
+        """
+        images = inputs.check_pictures(images, self.config)
+        classes = self.check_labels(labels, len(images))
+        if self.calibration is None:
+            self.calibrate()
+        calibration = cast(Calibration, self.calibration)
+        require_memory(4 * math.prod(images.shape[:3]), "the maps", "Give fewer images at once.")
+        maps, tiling = np.zeros(images.shape[:3], np.float32), Tiling(images.shape, self.image_shape)
+        with Progress("mapping", len(tiling), "tiles", show=len(tiling) > self.batch_size) as progress:
+            for numbers in tiling.batches(self.batch_size):
+                tiles, of_tiles = tiling.cut(images, numbers), classes[tiling.owners(numbers)]
+                tiling.blend(maps, calibration.maps(self._single, tiles, of_tiles), numbers)
+                progress.advance(len(numbers))
+        return maps
+
+    def restore(
+        self,
+        images: ArrayLike,
+        noise: float = 0.0,
+        mask: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        seed: int = 0,
+        *,
+        steps: int = restoring.STEPS,
+    ) -> np.ndarray:
+        """Return the images denoised, or with their holes filled, or both, with the model as the prior.
+
+        `noise` is the standard deviation of their Gaussian noise, in the data's units. `mask`, `[H, W]` or
+        `[N, H, W]`, is true in the holes. Images that are larger than the model's size are taken as tiles.
+        """
+        images, noise = inputs.check_pictures(images, self.config), check_number("noise", noise, least=0)
+        if not noise and mask is None:
+            raise UsageError("there is nothing to restore", fix="Give noise, a mask, or both.")
+        holes, classes = inputs.check_holes(mask, images.shape[:3]), self.check_labels(labels, len(images))
+        seed, steps = check_whole("seed", seed), check_whole("steps", steps, 2, MAX_STEPS)
+        return restoring.restore(self._single, images, noise, holes, classes, seed, steps)
+
+    def _own_data(self) -> Dataset:
+        fix = "Give good pictures to `tfglow score --normal`, or to glow.calibrate."
+        if self.settings.problem == "custom" and not self.settings.data_dir:
+            raise NotCalibratedError(
+                "this model has no calibration for anomaly maps, nor data for one", fix=fix
+            )
+        try:
+            return open_data(evaluation.data_settings(self.settings), trained_on=self.data_fingerprint)
+        except DataError as error:
+            summary = "this model has no calibration for anomaly maps, and its data cannot be opened"
+            raise NotCalibratedError(summary, error.summary, fix=fix) from error
 
     def evaluate(
         self,
@@ -178,7 +262,12 @@ class LoadedGlow(Flow):
         """Write the current weights in the format `weights`, `savedmodel` or `openai`."""
         check_switch("overwrite", overwrite)
         stored = StoredModel(self.settings, self.schedule, self.weights(), self.step, self.source, self.ema)
-        stored = dataclasses.replace(stored, network=self.config.network, class_names=self.class_names)
+        stored = dataclasses.replace(
+            stored,
+            network=self.config.network,
+            class_names=self.class_names,
+            calibration=self.calibration.to_json() if self.calibration else {},
+        )
         exporting.export(stored, check_path("path", path), format, overwrite)
 
 

@@ -1,9 +1,10 @@
 """The picture files that commands read and write."""
 
+import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -12,6 +13,7 @@ from typing import BinaryIO, Self
 import numpy as np
 from PIL import Image
 
+from tfglow.config import ModelConfig
 from tfglow.data_loaders import prefetch
 from tfglow.errors import DataError, UsageError, short_list
 from tfglow.files import atomic_file, check_output_file, check_output_folder, os_errors
@@ -23,11 +25,14 @@ from tfglow.images import (
     grid,
     is_picture,
     name_order,
-    read_picture,
     walk_files,
     write_picture,
 )
+from tfglow.inference.reader import Reader, file_and_page, pages_of
+from tfglow.measured import write_tiff
 from tfglow.progress import Progress, tell
+from tfglow.tiles import TILE, require_a_tile
+from tfglow.units import PICTURES, Units
 
 MAX_READERS = 8
 MAX_FILE_PIXELS = 2**27
@@ -44,6 +49,7 @@ class PictureFiles:
     paths: Sequence[Path]
     fit: str = "crop"
     required: frozenset[Path] = frozenset()
+    advice_if_resized: str = ""  # for a command whose result depends on the scale
 
     @classmethod
     def find(cls, places: Sequence[Path], fit: str = "crop") -> Self:
@@ -59,55 +65,81 @@ class PictureFiles:
         shared = os.path.commonpath([path.parent for path in whole])
         return [path.relative_to(shared).as_posix() for path in whole]
 
-    def batches(self, image_shape: Shape, size: int, title: str) -> Iterator[tuple[list[int], np.ndarray]]:
+    def batches(self, config: ModelConfig, size: int, title: str) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yield the indices and the fitted images of the readable pictures, with a progress bar."""
+        size, reader = min(size, len(self)), Reader(config)
+        needed = 3 * size * math.prod(config.image_shape) * np.dtype(config.units.dtype).itemsize
+        require_memory(needed, f"a batch of {size:,}", "Lower --batch_size.")
+        fitted = self._read(lambda path: reader.fitted(path, self.fit), title, ahead=size)
+        while batch := dict(itertools.islice(fitted, size)):
+            yield list(batch), np.array(list(batch.values()))
+        self._warn(reader, config)
 
-        def read(path: Path) -> np.ndarray | None:
+    def whole(self, config: ModelConfig, title: str) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the index and the image of each readable picture at its own size, with a progress bar."""
+        reader = Reader(config)
+
+        def read(path: Path) -> np.ndarray:
+            image = reader.whole(path)
+            if self.fit == TILE:
+                require_a_tile(image.shape, config.image_shape, str(path), DataError)
+            return image
+
+        yield from self._read(read, title, ahead=1)
+        self._warn(reader, config)
+
+    def _warn(self, reader: Reader, config: ModelConfig) -> None:
+        if (count := reader.counts["other_size"]) and self.advice_if_resized and self.fit != TILE:
+            size = "x".join(map(str, config.image_shape[:2]))
+            tell(
+                f"warning: {count:,} of the pictures were resized to {size} (--fit {self.fit}); "
+                f"{self.advice_if_resized}"
+            )
+        warn_of_losses(reader)
+
+    def _read(
+        self, read: Callable[[Path], np.ndarray], title: str, ahead: int
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        def attempt(path: Path) -> np.ndarray | None:
             try:
-                return read_picture(path, image_shape, self.fit)
+                return read(path)
             except DataError as error:
                 if path in self.required:
                     raise
                 tell(f"warning: {error}")
                 return None
 
-        require_picture_channels(image_shape)
-        size, n_read = min(size, len(self)), 0
-        require_memory(3 * size * math.prod(image_shape), f"a batch of {size:,}", "Lower --batch_size.")
-        results = prefetch(read, self.paths, workers=min(MAX_READERS, usable_cores()), ahead=size)
+        n_read, workers = 0, min(MAX_READERS, usable_cores(), ahead)
         with Progress(title, len(self)) as progress:
-            for first in range(0, len(self), size):
-                batch = dict(zip(range(first, first + size), results, strict=False))
-                if indices := [index for index, image in batch.items() if image is not None]:
-                    yield indices, np.array([batch[index] for index in indices])
-                n_read += len(indices)
-                progress.advance(len(batch))
+            for index, image in enumerate(prefetch(attempt, self.paths, workers=workers, ahead=ahead)):
+                if image is not None:
+                    n_read += 1
+                    yield index, image
+                progress.advance()
         if not n_read:
             raise DataError(f"none of the {len(self):,} pictures can be read", fix="Give other pictures.")
         if n_read < len(self):
             tell(f"warning: skipped {len(self) - n_read:,} of {len(self):,} pictures")
 
 
+def warn_of_losses(reader: Reader) -> None:
+    for sentence in reader.losses():
+        tell(f"warning: {sentence}")
+
+
 def pictures_at(place: Path) -> list[Path]:
-    """Return a file as it is, or the pictures in a folder and its subfolders."""
-    if not os.path.exists(place):
+    """Return a file as it is, or the pictures in a folder and its subfolders. A stack gives its pages."""
+    if not os.path.exists(file_and_page(place)[0]):
         raise DataError(f"{place} does not exist", fix="Give pictures, or folders of them.")
     if not place.is_dir():
-        return [place]
+        return pages_of(place)
     files = sorted(walk_files(place), key=lambda path: name_order(path.as_posix()))
     found = list(filter(is_picture, files))
     if others := sorted(set(files) - set(found)):
         tell(f"warning: left out, as they are not pictures of a known kind: {short_list(others)}")
     if not found:
         raise DataError(f"there are no pictures in {place}", fix="Give a folder of PNG, JPEG or the like.")
-    return found
-
-
-def require_picture_channels(image_shape: Shape) -> None:
-    """Refuse to read picture files for a model that is neither grey nor RGB."""
-    if image_shape[-1] not in (1, 3):
-        summary = f"this model takes {image_shape[-1]} channels, and pictures are read as 1 or 3"
-        raise UsageError(summary, fix="Pass it arrays from Python: see tfglow.load.")
+    return [page for path in found for page in pages_of(path)]
 
 
 @contextmanager
@@ -118,10 +150,15 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
 
 
 class PictureOutput:
-    """Where pictures go: one grid, one animated GIF, or a folder with a PNG for each. Checked when made."""
+    """Where pictures go: one grid, one animated GIF, or a folder with a PNG for each. Checked when made.
+
+    Those are only previews of measured data, whose values go into TIFF files beside them.
+    """
 
     def __init__(self, path: Path, overwrite: bool = False, zoom: int = 1, fps: float = DEFAULT_FPS) -> None:
         self.path, self.zoom, self.fps = path, zoom, fps
+        self.values_path: Path | None = None
+        self._overwrite, self._units = overwrite, PICTURES
         # `clip.mp4` is meant as a file, even if it cannot be written; `samples-0.7` is not.
         self.is_folder = os.path.isdir(path) or not re.fullmatch(r"\.[a-zA-Z]\w{2,3}", path.suffix)
         self.suffix = "" if self.is_folder else path.suffix.lower()
@@ -133,12 +170,15 @@ class PictureOutput:
             fix = f"End it in {', '.join(ONE_FILE_SUFFIXES)}, or give a folder."
             raise UsageError(f"{path} is of a kind that is not written", fix=fix)
 
-    def check_fits(self, count: int, image_shape: Shape, columns: int | None = None) -> None:
+    def prepare(self, count: int, image_shape: Shape, units: Units, columns: int | None = None) -> None:
         """Refuse `count` pictures that the output cannot hold, and name what it would leave out."""
         height, width, channels = image_shape
+        self._units = units
+        if units != PICTURES or channels not in (1, 3):
+            self._add_values_path()
         if channels not in (1, 3):
             shown = 1 if channels == 2 else 3
-            tell(f"warning: pictures show only {shown} of the {channels} channels; tfglow.load gives all")
+            tell(f"warning: pictures show only {shown} of the {channels} channels; the TIFF output has all")
         count = 1 if self.is_folder else count
         columns = 1 if self.is_folder else columns or math.ceil(math.sqrt(count))
         height, width = height * self.zoom * math.ceil(count / columns), width * self.zoom * columns
@@ -148,22 +188,40 @@ class PictureOutput:
             raise UsageError(summary, f"the limit is {MAX_FILE_PIXELS:,}", fix=fix)
         if self.suffix in (".jpg", ".jpeg") and max(height, width) > MAX_JPEG_SIDE:
             raise UsageError(f"a JPEG cannot hold {height:,} by {width:,} pixels", fix="Use .png.")
-        require_memory(4 * height * width * channels, str(self.path), fix)
+        require_memory(
+            (2 + 2 * np.dtype(units.dtype).itemsize) * height * width * channels, str(self.path), fix
+        )
+
+    def _add_values_path(self) -> None:
+        if self.suffix in (".tif", ".tiff"):
+            self.values_path, self.path = self.path, self.path.with_suffix(".png")
+        else:
+            self.values_path = self.path if self.is_folder else self.path.with_suffix(".tif")
+        for file in () if self.is_folder else (self.path, self.values_path):
+            check_output_file(file, self._overwrite)
 
     def write(self, pictures: Iterable[tuple[str, np.ndarray]], columns: int | None = None) -> int:
         """Write (name, image) pairs, and return their number. A grid is square unless `columns` is given."""
-        zoomed = ((name, enlarge(image, self.zoom)) for name, image in pictures)
         if self.is_folder:
             taken: set[str] = set()
-            for name, image in zoomed:
-                _write(self.path / _free_name(name, taken), image)
+            for name, image in pictures:
+                base = self.path / free_name(name, taken)
+                if self.values_path:
+                    _write_values(Path(f"{base}.tif"), image[None])
+                write_output_picture(Path(f"{base}.png"), self._shown(image))
             return len(taken)
-        images = np.stack([image for _, image in zoomed])
+        values = np.stack([image for _, image in pictures])
+        if self.values_path:
+            _write_values(self.values_path, values)
+        images = np.stack([self._shown(image) for image in values])
         if self.suffix == ".gif":
             self._write_animation(images, columns or len(images))
         else:
-            _write(self.path, grid(images, columns or 0))
+            write_output_picture(self.path, grid(images, columns or 0))
         return len(images)
+
+    def _shown(self, image: np.ndarray) -> np.ndarray:
+        return enlarge(self._units.preview(image), self.zoom)
 
     def _write_animation(self, images: np.ndarray, n_frames: int) -> None:
         """Write each column of what would be a grid as a frame."""
@@ -193,13 +251,16 @@ def named(
 
 
 def stem(name: str) -> str:
-    """Return a picture's name without its suffix, but with its folders."""
+    """Return a picture's name without its suffix, but with its folders and its page."""
+    file, page = file_and_page(Path(name))
+    if page is not None:
+        return f"{file.with_suffix('')}-{page}"
     suffix = PurePath(name).suffix
     return name.removesuffix(suffix) if suffix.lower() in SUFFIXES else name
 
 
-def _free_name(name: str, taken: set[str]) -> str:
-    """Return a PNG's relative path that cannot leave its folder, and is new even where case is ignored."""
+def free_name(name: str, taken: set[str]) -> str:
+    """Return a relative path that cannot leave its folder, and is new even where case is ignored."""
     parts = [part for part in name.replace("\0", "").split("/") if part not in ("", ".", "..")]
     candidate = base = "/".join(parts) or "picture"
     repeat = 1
@@ -207,9 +268,14 @@ def _free_name(name: str, taken: set[str]) -> str:
         repeat += 1
         candidate = f"{base}-{repeat}"
     taken.add(candidate.casefold())
-    return f"{candidate}.png"
+    return candidate
 
 
-def _write(path: Path, image: np.ndarray) -> None:
+def _write_values(path: Path, images: np.ndarray) -> None:
+    with os_errors(UsageError, "write", path):
+        write_tiff(path, images)
+
+
+def write_output_picture(path: Path, image: np.ndarray) -> None:
     with os_errors(UsageError, "write", path):
         write_picture(path, image)

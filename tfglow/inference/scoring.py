@@ -3,7 +3,7 @@
 import csv
 import io
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,18 +25,21 @@ class Scores(NamedTuple):
 
 
 def png_bits_per_dim(image: np.ndarray) -> float:
-    """Return the bits/dim of the image as a PNG. Channels other than RGB are stacked as one grey plane."""
-    plane = image if image.shape[-1] == 3 else np.concatenate(np.moveaxis(image, -1, 0))
+    """Return the bits/dim of the image as a PNG. Channels other than 8-bit RGB are stacked as one plane."""
+    is_rgb = image.shape[-1] == 3 and image.dtype == np.uint8
+    plane = image if is_rgb else np.concatenate(np.moveaxis(image, -1, 0))
     file = io.BytesIO()
     Image.fromarray(plane).save(file, "PNG", compress_level=9)
     return 8 * file.tell() / image.size
 
 
-def write_csv(path: Path, files: Sequence[Path], scores: Scores, n_bits: int) -> None:
-    """Write a row of scores for each file."""
+def write_csv(
+    path: Path, files: Sequence[Path], scores: Scores, n_bits: int, more: Mapping[str, Sequence[object]]
+) -> None:
+    """Write a row of scores for each file, and then the columns in `more`."""
     columns = (values.astype(np.float64).round(6).tolist() for values in scores)
-    rows = zip(map(as_text, files), *columns, strict=True)
-    write_table(path, ["file", *Scores._fields, "n_bits"], ((*row, n_bits) for row in rows))
+    rows = zip(map(as_text, files), *columns, [n_bits] * len(files), *more.values(), strict=True)
+    write_table(path, ["file", *Scores._fields, "n_bits", *more], rows)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -83,8 +83,9 @@ def choose_training(settings: Settings, given: Flags, task: Task, devices: Devic
         chosen.update(not_overruled(values, given))
         settings = Settings.from_json(settings.to_json() | chosen)
 
-    # Patches of one picture count as so many images.
-    variety = n_train * (max(1, math.prod(own[:2]) // size.area) if own and "crop" in settings.augment else 1)
+    variety = n_train
+    if own and "crop" in settings.augment:  # patches that lie half a side apart count as so many images
+        variety *= math.prod(max(1, 2 * whole // side - 1) for whole, side in zip(own, size, strict=False))
     recipe = settings.recipe if "recipe" in given else "modern"
     choose(recipe=recipe, **BASICS | RECIPES[recipe])
     choose(n_levels=_levels(size, devices), global_batch=_batch(size, variety, devices))
@@ -103,7 +104,7 @@ def choose_training(settings: Settings, given: Flags, task: Task, devices: Devic
     interval = int(_rounded(max(steps // 16, 50)))
     # Validation runs the model twice, at a third of a step's cost for each image.
     affordable = max(100, interval * schedule.global_batch // 20)
-    choose(valid_steps=interval, sample_steps=4 * interval, patience=5)
+    choose(valid_steps=interval, sample_steps=4 * interval, patience=5, calibrate=True)
     if n_validation > affordable:
         choose(n_test=int(_rounded(affordable)))
     if not devices.on_gpu:

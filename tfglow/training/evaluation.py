@@ -67,14 +67,16 @@ def sample_grids(runner: Runner, comm: Communicator, side: int, seed: int) -> Gr
     comm.together(draw)
     gathered = [each for part in comm.allgather(drawn) for each in part]
     images, overflows = (np.concatenate(arrays) for arrays in zip(*gathered, strict=True))
-    pictures = [grid(part, side) for part in np.split(images, len(TEMPERATURES))]
+    pictures = [
+        grid(runner.glow.config.units.preview(part), side) for part in np.split(images, len(TEMPERATURES))
+    ]
     return Grids(pictures, overflows.reshape(len(TEMPERATURES), -1).sum(axis=1).tolist())
 
 
 def sample_cells(
     runner: Runner, cells: range, side: int, seed: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the uint8 and the float images of these cells, which are numbered through all the grids."""
+    """Yield the rounded and the float images of these cells, which are numbered through all the grids."""
     config = runner.glow.config
 
     def latents_and_labels(part: range) -> list[np.ndarray]:

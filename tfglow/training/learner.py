@@ -3,14 +3,18 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfglow import tfops, weights
+from tfglow.anomaly import Calibration
 from tfglow.cluster import Collectives, World
 from tfglow.config import Schedule, Settings
 from tfglow.data_loaders import Batch
+from tfglow.errors import DataError
 from tfglow.graphs import memory_advice
 from tfglow.model import Glow
 from tfglow.runner import Runner
@@ -88,6 +92,15 @@ class Learner:
 
     def mean_losses(self, read: Callable[[range], Batch], images: range, title: str) -> dict[str, float]:
         return evaluation.mean_losses(self.runner, self._comm, read, images, title)
+
+    def calibrations(self, good: Batch) -> dict[str, Any]:
+        """Return the calibration of anomaly maps for the weights and for their EMA, unless they overflow."""
+        found = {}
+        for group, weights_in_use in (("weights", nullcontext), ("average", self.optimizer.ema_weights)):
+            with weights_in_use(), suppress(DataError):
+                found[group] = Calibration.fit(self.runner, good.images, good.labels).to_json()
+            self._comm.progress()
+        return found
 
     def sample_grids(self) -> evaluation.Grids:
         return evaluation.sample_grids(self.runner, self._comm, self._grid_side, self._seed)

@@ -5,8 +5,8 @@ from tfglow.communicator import Phase
 from tfglow.config import Settings
 from tfglow.data_loaders import Dataset, check_data
 from tfglow.data_loaders.in_memory import ArrayData
-from tfglow.data_loaders.loading import open_source, own_shape
-from tfglow.flags import AUTO, Flags, as_command_line, not_overruled
+from tfglow.data_loaders.loading import open_source, open_stream, own_shape
+from tfglow.flags import AUTO, PRESETS, Flags, as_command_line, not_overruled
 from tfglow.images import Shape
 from tfglow.training import auto
 from tfglow.training.run import trained_on
@@ -49,6 +49,8 @@ def open_job(
         fingerprint = fingerprint or ""
     source = arrays.open(settings, world, lambda: open_source(settings, world, fingerprint))
     settings = world.together(lambda: settings.for_data(source.image_shape, source.n_classes))
+    choose_bits = "n_bits_x" not in given | PRESETS.get(settings.preset, {})
+    settings = world.together(lambda: settings.for_values(source.units, choose_bits))
     if is_auto:
         task = auto.Task(
             len(source.splits["train"]),
@@ -60,7 +62,7 @@ def open_job(
         settings = _with(settings, chosen)
         world.together(lambda: require_an_end(settings))
     world.together(settings.model_config)
-    data = Dataset(source, settings)
+    data = open_stream(source, settings, world)
     world.say(f"data: {data.describe()}")
     if is_auto:
         world.say(f"auto: {as_command_line(chosen)}")

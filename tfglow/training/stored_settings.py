@@ -18,6 +18,7 @@ SHAPING = (
     *LATER_OPTIONS, "noise_depth", "blocks", "components",
 )  # fmt: skip
 ADDABLE = ("learntop", "ycond", "weight_y")  # their layers start at zero
+OF_THE_VALUES = ("n_bits_x", "value_type", "value_range")  # measured data decides them
 FROM_THE_DATA = ("channels", "n_y")  # 0 while it is not known
 
 
@@ -92,5 +93,6 @@ def model_flags(model: Settings, settings: Settings, given: Flags, source: str) 
     same_layers = all(bool(asked[name]) == bool(have[name]) for name in ADDABLE)
     if settings.preset != AUTO and same_layers and all(asked[name] == have[name] for name in SHAPING):
         # The command line describes this model already, so its default bits and size still hold.
-        return {name: flags[name] for name in FROM_THE_DATA if name in flags}
+        kept = (*FROM_THE_DATA, *(OF_THE_VALUES if model.value_type else ()))
+        return {name: flags[name] for name in kept if name in flags}
     return flags

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfglow import tfops
+from tfglow.anomaly import Calibration
 from tfglow.cluster import cuda
 from tfglow.config import Schedule, Settings
 from tfglow.data_loaders import Batch
@@ -30,6 +31,7 @@ class Loaded(Protocol):
     schedule: Schedule
     step: int
     is_initialized: bool
+    calibration: Calibration | None
 
     def check_inputs(
         self, images: ArrayLike, labels: ArrayLike | None, noise: ArrayLike | None, seed: tuple[int, ...]
@@ -57,7 +59,7 @@ class Trainer:
         noise: ArrayLike | None = None,
         lr: float | None = None,
     ) -> float:
-        """Take one step on uint8 `[N,H,W,C]` images, and return the loss before it.
+        """Take one step on `[N,H,W,C]` images, and return the loss before it.
 
         `noise` is drawn afresh if left out. A given `lr` is used as it is, and an untrained model's default
         is its own. A trained model's rises over the first 20 steps to a tenth of its own, at most 1e-4: with
@@ -78,6 +80,7 @@ class Trainer:
         outcome = step(step.stage(batch, count), lr)
         self.steps += 1
         self._glow.step += 1
+        self._glow.calibration = None  # it was that of other weights
         self.skipped_steps += not outcome.applied
         return outcome.losses["loss"]
 

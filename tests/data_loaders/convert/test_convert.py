@@ -20,6 +20,7 @@ from tests.data_loaders.shards import numbered_images, numbers_of
 from tests.support import run_tfglow
 from tfglow import cli
 from tfglow.data_loaders.convert.pipeline import open_pictures
+from tfglow.data_loaders.convert.sources import Reading
 from tfglow.errors import DataError
 
 PETS = [f"{'cat' if number < 12 else 'dog'}/é{number}.png" for number in range(20)]
@@ -207,7 +208,6 @@ def test_an_npz_keeps_its_split_and_labels(tmp_path, out):
     [
         (dict(images=IMAGES, labels=np.arange(10) - 1), "label -1 of image 0"),
         (dict(images=IMAGES, labels=np.arange(9)), "9 labels for 10 images"),
-        (dict(images=IMAGES - 99.0), "run from -99 to 156"),
         (dict(images=IMAGES * np.nan), "not finite"),
         (dict(images=IMAGES.astype(object)), "not images"),
         (dict(images=IMAGES.reshape(10, -1)), "no array of images"),
@@ -269,7 +269,7 @@ def test_a_changed_array_gives_its_true_content_or_an_error(tmp_path, name):
         changed = sound[:at] + chance.randbytes(1) + sound[at + 1 :]
         path.write_bytes(chance.choice([changed, changed, sound[:at], sound[: at + 9] + sound[at:]]))
         try:
-            items = list(open_pictures(path).items())
+            items = list(open_pictures(path, Reading()).items())
         except DataError as error:
             refused += name in str(error)
         else:

@@ -1,0 +1,123 @@
+"""Deciding whether a source's files are read as a viewer shows them, or with the values that they store."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tfglow import measured
+from tfglow.data_loaders.convert.sources import Content, Item, Pictures, Reading
+from tfglow.errors import DataError, short_list
+from tfglow.images import array_as_seen
+from tfglow.measured import Contents
+from tfglow.progress import Progress
+from tfglow.units import stored_type
+
+_WHITES = {"uint16": 65535, "float32": 1, "float64": 1}  # of an 8-bit picture that was saved in a wider type
+
+
+def with_own_values(files: Pictures, reading: Reading, on_progress: Callable[[], None]) -> Pictures:
+    """Return the source with a picture for each page. Measured data comes as arrays of its own type."""
+    contents = [Contents()] * len(files.names)
+    if not all(name.lower().endswith((".jpg", ".jpeg")) for name in files.names):
+        with Progress("Reading the headers", len(contents), "files") as progress:
+            for number, content, _ in files.items():
+                if not isinstance(content, DataError | np.ndarray):
+                    contents[number] = measured.describe(content)
+                progress.advance()
+                on_progress()
+    own = [each.is_measured or (each.has_alpha and reading.channels == each.shape[2]) for each in contents]
+    is_deep = any(own) and (reading.way == "data" or not _all_hold_8_bits(files, contents, own, on_progress))
+    n_own = sum(each.pages for each, is_own in zip(contents, own, strict=True) if is_own)
+    is_most = 2 * n_own >= sum(each.pages for each in contents)
+    keeps = is_deep and (reading.way == "data" or (reading.way == "auto" and is_most))
+
+    notes = _losses(files.names, contents, reading, reduced=own if is_deep and not keeps else [])
+    pictures = replace(files, notes=[*files.notes, *notes])
+    if keeps:
+        kept = [each for each, is_own in zip(contents, own, strict=True) if is_own]
+        pictures.dtype = stored_type(np.result_type(*{each.dtype for each in kept}))
+        pictures.channels = Counter(each.shape[2] for each in kept).most_common(1)[0][0]
+        if len(shapes := {each.shape for each in kept}) == 1:
+            pictures.shape = (*shapes.pop()[:2], pictures.channels)  # type: ignore[assignment]
+    if reading.way == "pictures" or not (keeps or any(each.pages > 1 for each in contents)):
+        return pictures
+
+    def pages_of(number: int, content: Content) -> Iterator[Content]:
+        count = contents[number].pages
+        if isinstance(content, DataError | np.ndarray) or (count == 1 and not keeps):
+            return iter([content] * count)
+        try:
+            if keeps and not own[number]:
+                raise DataError(f"it is damaged, or an 8-bit picture among {pictures.dtype} data")
+            pages = measured.read_pages(content)
+        except DataError as error:
+            return iter([error] * count)
+        return (page.astype(pictures.dtype) if keeps else _seen(page) for page in pages)
+
+    firsts = np.cumsum([0, *(each.pages for each in contents)]).tolist()
+    pictures.files = [
+        name for name, each in zip(files.names, contents, strict=True) for _ in range(each.pages)
+    ]
+    pictures.names = [
+        name if each.pages == 1 else f"{name}[{page}]"
+        for name, each in zip(files.names, contents, strict=True)
+        for page in range(each.pages)
+    ]
+    pictures.items = lambda: (
+        Item(first, page)
+        for number, content, _ in files.items()
+        for first, page in enumerate(pages_of(number, content), firsts[number])
+    )
+    return pictures
+
+
+def _seen(page: np.ndarray) -> Content:
+    try:
+        return array_as_seen(measured.require_finite(page))
+    except DataError as error:
+        return error
+
+
+def _all_hold_8_bits(
+    files: Pictures, contents: Sequence[Contents], own: Sequence[bool], on_progress: Callable[[], None]
+) -> bool:
+    """Return whether the deep files are only 8-bit pictures in a wider type. The first one usually tells."""
+    for number, content, _ in files.items():
+        if own[number] and not isinstance(content, DataError | np.ndarray):
+            found = contents[number]
+            if found.dtype not in _WHITES or found.shape[2] - found.has_alpha not in (1, 3):
+                return False
+            try:
+                pages = measured.read_pages(content)
+            except DataError:  # the conversion names such a file
+                continue
+            if not all(measured.holds_8_bits(page, 0, _WHITES[found.dtype]) for page in pages):
+                return False
+            on_progress()
+    return True
+
+
+def _losses(
+    names: Sequence[str], contents: Sequence[Contents], reading: Reading, reduced: Sequence[bool]
+) -> Iterator[str]:
+    """Yield a note for each kind of thing that the conversion leaves out."""
+
+    def some(chosen: Sequence[bool]) -> str:
+        found = [name for name, is_chosen in zip(names, chosen, strict=False) if is_chosen]
+        return f"{len(found):,} of the {len(names):,} files ({short_list(found, 3)})" if found else ""
+
+    if files := some(reduced):
+        yield f"{files} have more than 8 bits or 3 channels, and lose them. --read_as data keeps them."
+    if reading.way == "pictures" and (files := some([each.pages > 1 for each in contents])):
+        dropped = sum(each.pages - 1 for each in contents)
+        yield f"Leaving out {dropped:,} pages of {files}: all but the first. --read_as auto keeps them."
+    if files := some([each.is_animated for each in contents]):
+        yield f"{files} are animations, and give only their first frame. For all, save them as TIFF stacks."
+    is_tiff = [name.lower().endswith((".tif", ".tiff")) for name in names]
+    on_white = [
+        each.has_alpha and not each.is_measured and reading.channels != each.shape[2] for each in contents
+    ]
+    if files := some(np.logical_and(is_tiff, on_white).tolist()):
+        yield f"{files} declare their last channel as alpha, and are put on white. --channels 4 keeps it."

@@ -1,0 +1,105 @@
+"""Denoising and inpainting: the mean of the posterior, with the model as the prior.
+
+The most likely picture would be too smooth, since a flow's density is highest on flat ones. So a chain of
+Langevin steps draws pictures that fit both the model and what was seen, and they are averaged. It moves the
+latents, in which the prior is a plain Gaussian: among pixels it would need far more steps.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfglow.errors import DataError
+from tfglow.host import require_memory
+from tfglow.progress import Progress
+from tfglow.tiles import Tiling
+
+if TYPE_CHECKING:
+    from tfglow.runner import Runner
+
+STEPS = 400
+OVERLAP = 0.5
+STEP_SIZE, MOMENTUM = 0.25, 0.9
+TEMPERATURE = 0.6  # below 1, so that the mean of a short chain keeps less of the draws' own grain
+MEMORY = 0.95  # of the mean squared force, which gives each latent the scale of its steps
+MOST_FORCE = 4.0
+SLACK = 0.15  # without noise, how closely the chain follows the pixels around a hole, in their deviations
+
+Misfit = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # latents -> images, and the error's gradient
+
+
+def restore(
+    runner: "Runner",
+    images: np.ndarray,
+    noise: float,
+    holes: np.ndarray,
+    labels: np.ndarray,
+    seed: int,
+    steps: int,
+) -> np.ndarray:
+    """Return images `[N, H, W, C]` without their noise, and with their `holes` `[N, H, W]` filled."""
+    config, random = runner.glow.config, np.random.default_rng(seed)
+    units, span = config.units, config.units.step(config.n_bits) * 2**config.n_bits
+    # An integer stands for the middle of the reals that round down to it.
+    origin = units.low + span / 2 - (0 if units.is_float else 0.5)
+    require_memory(24 * images.size, "restoring these pictures", "Give fewer or smaller ones.")
+    seen = ((images.astype(np.float64) - origin) / span).astype(np.float32)
+    spreads = np.array([image[~own].std() for image, own in zip(seen, holes, strict=True)])
+    deviations = np.maximum(noise / span if noise else SLACK * spreads, 2.0 ** -(config.n_bits + 1))
+
+    tiling, total = Tiling(images.shape, config.image_shape, OVERLAP), np.zeros_like(seen)
+    with Progress("restoring", len(tiling) * steps, "steps of a tile") as progress:
+        for numbers in tiling.batches(runner.micro_batch * runner.streams):
+            tiles, unseen = tiling.cut(seen, numbers), tiling.cut(holes, numbers)[..., None]
+            wanted = unseen.any(axis=(1, 2, 3)) | (noise > 0)
+            owners = tiling.owners(numbers)[wanted]
+            progress.advance(steps * (len(numbers) - len(owners)))
+            if len(owners):
+                precision = (~unseen[wanted] / deviations[owners, None, None, None] ** 2).astype(np.float32)
+                misfit = partial(_misfit, runner, progress, labels[owners], tiles[wanted], precision)
+                tiles[wanted] = _posterior_mean(misfit, tiles[wanted].shape, steps, random)
+            tiling.blend(total, tiles, numbers)
+    values = origin + span * total.astype(np.float64)
+    restored = units.clip(values if units.is_float else values.round())
+    return restored if noise else np.where(holes[..., None], restored, images)
+
+
+def _misfit(
+    runner: "Runner",
+    progress: Progress,
+    labels: np.ndarray,
+    seen: np.ndarray,
+    precision: np.ndarray,
+    latents: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    x, gradient = runner.run("misfit", latents, labels, seen, precision)
+    if not np.isfinite(x).all():
+        fix = (
+            "Try --ema, a larger --noise, or a model trained with --recipe modern, whose scales are bounded."
+        )
+        raise DataError("the model overflows while it restores these pictures", fix=fix)
+    progress.advance(len(x))
+    return x.clip(-0.5, 0.5), np.nan_to_num(gradient).clip(-1e15, 1e15)
+
+
+def _posterior_mean(
+    misfit: Misfit, shape: tuple[int, ...], steps: int, random: np.random.Generator
+) -> np.ndarray:
+    """Average the images along a chain of Langevin steps with momentum, without its first quarter."""
+    total = np.zeros(shape, np.float32)
+    latents, velocity, squares = np.zeros((3, shape[0], math.prod(shape[1:])), np.float32)
+    for step in range(steps):
+        x, gradient = misfit(latents)
+        if step >= steps // 4:
+            total += x
+        force = -gradient - latents
+        squares = MEMORY * squares + (1 - MEMORY) * np.square(force)
+        scale = 1 / np.sqrt(squares / (1 - MEMORY ** (step + 1)) + 1)
+        pushed = velocity + STEP_SIZE * (scale * force).clip(-MOST_FORCE, MOST_FORCE)
+        kicks = random.standard_normal(latents.shape, np.float32)
+        velocity = MOMENTUM * pushed + math.sqrt(TEMPERATURE * (1 - MOMENTUM**2)) * kicks
+        latents = latents + STEP_SIZE * scale * (pushed + velocity) / 2
+    return total / (steps - steps // 4)

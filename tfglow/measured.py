@@ -1,0 +1,205 @@
+"""Reading and writing files with their own values: more than 8 bits, any number of channels, many pages.
+
+images.py reads a picture as a viewer shows it. Here nothing is scaled, turned or converted.
+"""
+
+import io
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from tfglow.errors import DataError
+from tfglow.files import atomic_file
+from tfglow.host import require_memory
+from tfglow.images import TIFF_SIGNATURES, check_pixels, failure_reason, read_pixels
+from tfglow.units import stored_type
+
+File = Path | bytes
+
+MAX_PAGES = 1_000_000
+MOST_SIDEWAYS_CHANNELS = 16  # see `_axes`
+MOST_BYTES_IN_MEMORY = 2**28  # a larger stack is mapped from the disk
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}  # by colour type
+_NETPBM = re.compile(rb"P([56])" + 3 * rb"(?:\s|#.*\n)+(\d+)" + rb"\s")
+_GREY, _RGB, _CMYK = 1, 2, 5  # a TIFF's photometric interpretations
+_ALPHAS = (1, 2)  # among its extra samples
+
+
+class Contents(NamedTuple):
+    """What a file's header says. The default stands for an ordinary picture."""
+
+    dtype: str = "uint8"
+    shape: tuple[int, ...] = (0, 0, 3)  # of its first page
+    pages: int = 1
+    has_alpha: bool = False  # its last channel is declared as transparency
+    is_animated: bool = False
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether a page holds more than an 8-bit grey or colour picture can."""
+        return self.dtype != "uint8" or self.shape[2] - self.has_alpha not in (1, 3)
+
+
+def describe(file: File) -> Contents:
+    """Return what a file holds. One that cannot be read counts as ordinary: reading it will say why."""
+    try:
+        with _opened(file) as stream:
+            return _describe(stream)
+    except DataError:
+        return Contents()
+
+
+def read_pages(file: File) -> Sequence[np.ndarray]:
+    """Return each page of a file as `[H, W, C]`, with the values that it stores."""
+    with _opened(file) as stream:
+        start = stream.read(512)
+        stream.seek(0)
+        if start.startswith(TIFF_SIGNATURES):
+            return _tiff_pages(stream)
+        height, width, channels = _describe(stream).shape
+        check_pixels("it", height, width)
+        stream.seek(0)
+        if start.startswith(b"\x89PNG"):
+            import imagecodecs  # Pillow keeps only the high byte of 16-bit colour
+
+            return [np.atleast_3d(imagecodecs.png_decode(stream.read()))[..., :channels]]
+        if (header := _NETPBM.match(start)) and int(header[4]) > 255:  # which Pillow would rescale
+            values = np.frombuffer(stream.read(), ">u2", height * width * channels, header.end())
+            return [values.reshape(height, width, channels)]
+        with Image.open(stream, formats=["JPEG2000", "PPM"]) as image:
+            return [np.atleast_3d(np.asarray(image))]
+
+
+def require_finite(values: np.ndarray) -> np.ndarray:
+    """Return the values, or raise DataError if any is NaN or infinite."""
+    if values.dtype.kind == "f" and (count := np.count_nonzero(~np.isfinite(values))):
+        raise DataError(f"{count:,} of its {values.size:,} values are not finite; replace them")
+    return values
+
+
+def holds_8_bits(values: np.ndarray, black: float, white: float) -> bool:
+    """Return whether all values are among the 256 levels from black to white, to their type's precision."""
+    precision = 2 * max(np.finfo(values.dtype).eps, 1e-7) if values.dtype.kind == "f" else 0
+    step, values = (white - black) / 255, values.astype(np.float64)
+    nearest = black + step * ((values - black) / step).round().clip(0, 255)
+    return np.allclose(nearest, values, rtol=precision, atol=precision * abs(black))
+
+
+def write_tiff(path: Path, images: np.ndarray) -> None:
+    """Write `[N, H, W, C]` as the pages of a TIFF, whole or not at all."""
+    import tifffile
+
+    channels = images.shape[-1]
+    kind: dict[str, Any] = {"photometric": "rgb" if channels == 3 else "minisblack"}
+    kind |= {"planarconfig": "contig"} if channels > 1 else {}
+    with (
+        atomic_file(path, durable=False) as file,
+        tifffile.TiffWriter(file, bigtiff=images.nbytes > 2**31) as tiff,
+    ):
+        pages = images[..., 0] if channels == 1 else images
+        tiff.write(pages[0] if len(pages) == 1 else pages, metadata=None, **kind)
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[BinaryIO]:
+    """Open the file, and turn any failure into a DataError that gives the reason alone."""
+    try:
+        if not isinstance(file, bytes) and os.path.exists(file) and not os.path.isfile(file):
+            raise DataError("it is not a regular file")
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+            yield stream
+    except Exception as error:  # decoders raise nearly every built-in exception on damaged files
+        raise DataError(failure_reason(error)) from error
+
+
+def _describe(stream: BinaryIO) -> Contents:
+    start = stream.read(512)
+    stream.seek(0)
+    if start.startswith(TIFF_SIGNATURES):
+        return _describe_tiff(stream)
+    if start.startswith(b"\x89PNG"):
+        shape = int.from_bytes(start[20:24]), int.from_bytes(start[16:20]), _PNG_CHANNELS[start[25]]
+        dtype = "uint16" if start[24] == 16 else "uint8"
+        return Contents(dtype, shape, has_alpha=shape[2] in (2, 4), is_animated=b"acTL" in start)
+    if (header := _NETPBM.match(start)) and int(header[4]) > 255:
+        return Contents("uint16", (int(header[3]), int(header[2]), 1 if header[1] == b"5" else 3))
+    if start.startswith(b"\xff\xd8"):  # a JPEG, and most pictures are
+        return Contents()
+    with Image.open(stream, formats=["GIF", "WEBP", "JPEG2000", "PPM"]) as image:
+        if deep := {"I;16": "uint16", "F": "float32"}.get(image.mode):
+            return Contents(deep, (image.height, image.width, 1))
+        return Contents(is_animated=getattr(image, "is_animated", False))
+
+
+# A TIFF holds series of pages. Each is an array, with a letter for each axis.
+
+
+@contextmanager
+def _tiff_series(stream: BinaryIO) -> Iterator[list[Any]]:
+    import tifffile
+
+    logging.getLogger("tifffile").disabled = True  # what matters is raised
+    with tifffile.TiffFile(stream, offset=0) as tiff:
+        first, *others = tiff.series
+        yield [first, *(series for series in others if not series.keyframe.is_reduced)]  # not thumbnails
+
+
+def _axes(series: Any) -> tuple[list[int], list[int]]:
+    """Return a series' axes in the order pages, rows, columns, channels; and the sizes of those four."""
+    letters, shape = series.axes, series.shape
+    # tifffile.imwrite stores an array [H, W, C] as H pages of W by C, unless it is told what that is.
+    if letters.endswith("QYX") and shape[-1] <= MOST_SIDEWAYS_CHANNELS < min(shape[-3:-1]):
+        letters = f"{letters[:-3]}YXC"
+    roles = [{"Y": 1, "X": 2, "C": 3, "S": 3}.get(letter, 0) for letter in letters]
+    sizes = [
+        math.prod(size for size, own in zip(shape, roles, strict=True) if own == role) for role in range(4)
+    ]
+    return sorted(range(len(roles)), key=roles.__getitem__), sizes
+
+
+def _describe_tiff(stream: BinaryIO) -> Contents:
+    with _tiff_series(stream) as every:
+        first, pages = every[0], sum(_axes(series)[1][0] for series in every)
+        if pages > MAX_PAGES:
+            raise DataError(f"it has more than the limit of {MAX_PAGES:,} pages")
+        if _is_for_a_viewer(first):
+            return Contents(pages=pages)
+        has_alpha = any(kind in _ALPHAS for kind in first.keyframe.extrasamples)
+        return Contents(stored_type(first.dtype), tuple(_axes(first)[1][1:]), pages, has_alpha)
+
+
+def _is_for_a_viewer(series: Any) -> bool:
+    """Return whether the values mean nothing as they are stored, as in a fax or with a palette."""
+    page = series.keyframe
+    is_shallow = page.bitspersample <= 8 and page.photometric not in (_GREY, _RGB)
+    return is_shallow or page.bitspersample < 8 or page.photometric == _CMYK
+
+
+def _tiff_pages(stream: BinaryIO) -> list[np.ndarray]:
+    pages: list[np.ndarray] = []
+    with _tiff_series(stream) as every:
+        for series in every:
+            order, sizes = _axes(series)
+            check_pixels("it", *sizes[1:3])
+            require_memory(12 * math.prod(sizes[1:]), "a page of it", "")
+            if series.dtype.kind not in "biuf":
+                raise DataError(f"its values are {series.dtype}; save their magnitude, or parts, as floats")
+            if _is_for_a_viewer(series):
+                with Image.open(stream, formats=["TIFF"]) as image:
+                    for page in series.pages:
+                        image.seek(page.index)
+                        pages.append(read_pixels(image))
+            else:
+                values = series.asarray(out="memmap" if series.nbytes > MOST_BYTES_IN_MEMORY else None)
+                values = values.transpose(order)
+                leading = next(n for n in range(values.ndim) if math.prod(values.shape[:n]) == sizes[0])
+                pages += (values[index].reshape(sizes[1:]) for index in np.ndindex(values.shape[:leading]))
+    return pages
