@@ -48,7 +48,7 @@ def restore(
     require_memory(24 * images.size, "restoring these pictures", "Give fewer or smaller ones.")
     seen = ((images.astype(np.float64) - origin) / span).astype(np.float32)
     spreads = np.array([image[~own].std() for image, own in zip(seen, holes, strict=True)])
-    deviations = np.maximum(noise / span if noise else SLACK * spreads, 2.0 ** -(config.n_bits + 1))
+    deviations = np.maximum(np.where(noise, noise / span, SLACK * spreads), 2.0 ** -(config.n_bits + 1))
 
     tiling, total = Tiling(images.shape, config.image_shape, OVERLAP), np.zeros_like(seen)
     with Progress("restoring", len(tiling) * steps, "steps of a tile") as progress:
