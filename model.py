@@ -87,7 +87,7 @@ class UniformDequantization(NamedTuple):
     n_bits: int
     units: Units = PICTURES
 
-    def forward(self, images: Tensor, noise: Tensor, compute: Compute | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return the flow's input x, and this layer's term of the bound, -log q(x | images), in nats."""
         x = tfops.dequantize(images, noise, self.n_bits, self.units)
         return x, self.log_volume(x)
@@ -424,7 +424,9 @@ class Glow(tf.Module):
         labels: Tensor | None = None,
         compute: Compute | None = None,
     ) -> State:
-        return self.enter(*self.dequantization.forward(images, noise, compute), context, labels)
+        if isinstance(self.dequantization, later_layers.VariationalDequantization):
+            return self.enter(*self.dequantization.forward(images, noise, compute), context, labels)
+        return self.enter(*self.dequantization.forward(images, noise), context, labels)
 
     def next_level(self, state: State, compute: Compute) -> State:
         """Run one more level and its split."""

@@ -95,10 +95,6 @@ USUAL_NAMES = {
 class Parser(argparse.ArgumentParser):
     """An argument parser that raises UsageError, and keeps the abbreviations of earlier releases."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1000,3000 is a value, not a flag
-
     def error(self, message: str) -> NoReturn:
         """Raise UsageError, naming the flag that was probably meant."""
         word = message.removeprefix("unrecognized arguments: ").split()[0].split("=")[0]
@@ -110,6 +106,10 @@ class Parser(argparse.ArgumentParser):
             if name in theirs and ours in self._option_string_actions:
                 return f"Did you mean {ours}? "
         return did_you_mean(f"--{name}", self._option_string_actions)
+
+    def _parse_optional(self, arg_string: str) -> Any:
+        """Take a word such as -1000,3000 for a value, not a flag."""
+        return None if re.match(r"-\.?\d", arg_string) else super()._parse_optional(arg_string)
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         """Return the flags that an abbreviation can stand for: of those that match, the oldest."""

@@ -24,7 +24,7 @@ class Tiling:
 
     def __init__(self, shape: Sequence[int], tile: Sequence[int], overlap: float = 0.5) -> None:
         self._height, self._width = tile[:2]
-        self._tops, self._lefts = _starts(shape[1], tile[0], overlap), _starts(shape[2], tile[1], overlap)
+        self._tops, self._lefts = starts(shape[1], tile[0], overlap), starts(shape[2], tile[1], overlap)
         self._row_weights, self._column_weights = (
             _weights(self._tops, tile[0]),
             _weights(self._lefts, tile[1]),
@@ -63,7 +63,8 @@ class Tiling:
             yield (owner, slice(top, top + self._height), slice(left, left + self._width)), row, column
 
 
-def _starts(length: int, tile: int, overlap: float) -> list[int]:
+def starts(length: int, tile: int, overlap: float) -> list[int]:
+    """Return where tiles begin along one side. The last one ends at the edge."""
     return [*range(0, length - tile, max(1, int(tile * (1 - overlap)))), length - tile]
 
 

@@ -24,7 +24,7 @@ PUBLISHED = {
     "lsun-tfr/tower": ((2560, 1), [[(256, 256)]]),
     "lsun_realnvp-tfr/tower": ((2560, 1), [[(96, 128), (144, 96)]]),
 }
-PAPER = [name for name in PRESETS if name != "quickstart"]
+PAPER = [name for name in PRESETS if PRESETS[name]["problem"] != "fashion_mnist"]
 SMALL = "--width 4 --depth 1 --global_batch 3 --n_batch_init 8 --max_steps 2 --n_test 3 --sample_grid 1"
 
 

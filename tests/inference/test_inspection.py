@@ -16,7 +16,7 @@ from tests.model.test_layers import noise, perturbed
 from tests.support import run_train
 from tfglow import tfops
 from tfglow.errors import DataError, UsageError
-from tfglow.inference import detection
+from tfglow.inference import detection, similar_patches
 from tfglow.local_terms import local_terms
 from tfglow.tiles import Tiling
 
@@ -177,6 +177,17 @@ def test_a_model_without_a_calibration_uses_its_data_or_good_pictures(glow, here
 
 def error(images, clean):
     return np.sqrt(np.mean(np.square(images.astype(float) - clean)))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("shape", [(30, 45, 1), (7, 60, 3)])
+def test_similar_patches_improve_an_estimate_of_a_pattern_that_repeats(shape):
+    random = np.random.default_rng(0)
+    clean = np.tile(random.normal(0, 1, (1, 3, shape[2])), (shape[0], shape[1] // 3, 1))
+    noisy, estimate = (clean + random.normal(0, deviation, shape) for deviation in (0.5, 0.2))
+    assert error(similar_patches.refine(noisy, estimate, 0.5), clean) < 0.16
+    flat = np.full(shape, 0.25)
+    np.testing.assert_allclose(similar_patches.refine(flat, flat, 0.5), flat)
 
 
 def test_restore_removes_noise_and_fills_holes(run, striped, here):

@@ -215,13 +215,15 @@ def test_every_argument_of_every_public_function_refuses_a_wrong_value(glow, mod
     for function in (tfglow.load, LoadedGlow, write_inference_arrays, *methods):
         parameters = inspect.signature(function).parameters
         needed = {name: right[name] for name, each in parameters.items() if each.default is each.empty}
+        needed |= {"noise": 5} if function.__name__ == "restore" else {}
         for name, parameter in parameters.items():
             for kind, value in WRONG.items():
                 if value is not parameter.default and kind not in ALLOWED.get(name, ()):
                     with contextlib.suppress(UsageError):
                         function(**needed | {name: value})
                         accepted.append((function.__name__, name, kind))
-    assert accepted == [] and len(methods) == 22 and list(here.iterdir()) == []
+    assert accepted == [], accepted
+    assert len(methods) == 26 and list(here.iterdir()) == []
     for name in vars(attributes):
         with pytest.raises(UsageError, match=name):
             Attributes(**vars(attributes) | {name: "text"})

@@ -51,7 +51,7 @@ def test_a_later_flag_takes_no_abbreviation_from_an_older_one():
         ("--image_size big", "is not a size"),
         ("--n_levels 6", "--image_size 64 or --n_levels 5"),
         ("--depth 0", "The least is --depth 1"),
-        ("--n_bits_x 9", "The most is --n_bits_x 8"),
+        ("--n_bits_x 17", "The most is --n_bits_x 16"),
         ("--weight_y 0.01", "Add --ycond"),
         ("--lr nan", "not a finite number"),
         ("--width wide", "invalid int value: 'wide'"),

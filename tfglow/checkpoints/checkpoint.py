@@ -55,9 +55,7 @@ class StoredModel:
     network: type | None = None  # replaces `model.Network`; code is not stored, so the caller gives it
     data_fingerprint: str = ""  # of the training data; only a checkpoint knows it
     class_names: tuple[str, ...] = ()  # of the first classes, as far as the data named them
-    calibration: dict[str, Any] = field(
-        default_factory=dict, repr=False
-    )  # of anomaly maps, for these weights
+    calibration: dict[str, Any] = field(default_factory=dict, repr=False)  # of anomaly maps
 
     def all_class_names(self) -> tuple[str, ...]:
         """Return a name for each class of the model: the stored one, its problem's, or its number."""
@@ -88,6 +86,7 @@ class Snapshot:
 def make_manifest(snapshot: Snapshot, on_progress: OnProgress) -> Manifest:
     """Return the snapshot's fields as plain values, with a checksum in place of each group of arrays."""
     return vars(snapshot) | {
+        "version": snapshot.settings.format_version,
         "settings": snapshot.settings.to_json(),
         "schedule": dataclasses.asdict(snapshot.schedule),
         "arrays": {group: checksum(named, on_progress) for group, named in snapshot.arrays.items()},
@@ -135,6 +134,7 @@ def read_checkpoint(
 def write_weights(path: str | Path, stored: StoredModel) -> None:
     """Write one file that `read_model` opens. It atomically replaces a file at `path`."""
     manifest = {
+        "version": stored.settings.format_version,
         "step": stored.step,
         "averaged": stored.averaged,
         # The file is for sharing, so the settings that hold the owner's paths stay out.
@@ -190,8 +190,7 @@ def read_export(path: Path, ema: bool, on_progress: OnProgress) -> StoredModel:
 
 def encode_manifest(format: str, manifest: Manifest) -> str:
     """Return the manifest as strict JSON, with its header and its checksum."""
-    version = Settings.from_json(manifest["settings"], warn=lambda text: None).format_version
-    body = {**format_header(format, version), "written_by": f"tfglow {__version__}", **manifest}
+    body = {**format_header(format, manifest["version"]), "written_by": f"tfglow {__version__}", **manifest}
     text = json.dumps(body, default=lambda array: array.tolist())
     # Strict JSON has no NaN or infinity.
     body = json.loads(text, parse_constant=lambda name: {"$float": str(float(name))})

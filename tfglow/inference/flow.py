@@ -189,7 +189,7 @@ class Flow:
         levels = inputs.check_latents(latents, self.latent_shapes)
         if not all(np.isfinite(z).all() for z in levels):
             raise UsageError("latents hold NaN or infinity", fix="Give finite numbers.")
-        labels = self.check_labels(labels, len(levels[0]))
+        labels = self._classes(labels, len(levels[0]))
         dtype = np.float64 if any(z.itemsize > 4 for z in levels) else np.float32
         runner = self._runner(dtype)
         images, overflow = np.empty((len(labels), *self.image_shape), self.config.units.dtype), []
@@ -223,7 +223,7 @@ class Flow:
         n, seed = check_whole("n", n, 0, MAX_SAMPLES), check_whole("seed", seed)
         temperature = check_number("temperature", temperature, least=0)
         in_turn = np.arange(n) % max(1, self.config.n_classes)
-        classes = self.check_labels(in_turn if labels is None else labels, n)
+        classes = self._classes(in_turn if labels is None else labels, n)
 
         def latents_and_labels(part: range) -> list[np.ndarray]:
             rows = standard_normal_rows([[index, seed] for index in part], self.n_values)
@@ -269,7 +269,7 @@ class Flow:
         images, labels, noise = self._checked(images, labels, noise)
         return images, labels, draw_noise(images, self.config, seeds) if noise is None else noise
 
-    def check_labels(self, labels: ArrayLike | None, count: int) -> np.ndarray:
+    def _classes(self, labels: ArrayLike | None, count: int) -> np.ndarray:
         """Return int32 `[count]` labels, from class numbers or from names in `class_names`."""
         return inputs.check_labels(labels, count, self.config, self.class_names)
 
@@ -278,7 +278,7 @@ class Flow:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         images = inputs.check_images(images, self.config)
         noise = None if noise is None else inputs.check_noise(noise, images.shape, self.config.n_bits)
-        return images, self.check_labels(labels, len(images)), noise
+        return images, self._classes(labels, len(images)), noise
 
     def _encode(
         self,

@@ -116,8 +116,11 @@ def check_labels(
     if labels is None:
         return np.zeros(count, np.int32)
     if (words := as_words(labels)) is not None:
+        if not config.n_classes:
+            fix = "Leave them out, or train with --ycond."
+            raise UsageError("labels are names, and this model has no classes", fix=fix)
         distinct, places = np.unique(words, return_inverse=True)
-        numbers = [index_of(str(word), names, "class") if config.n_classes else 0 for word in distinct]
+        numbers = [index_of(str(word), names, "class") for word in distinct]
         labels = np.array(numbers, int)[places].reshape(words.shape)
     array = as_array(labels, "labels")
     if array.size and array.dtype.kind not in "iu":

@@ -173,6 +173,8 @@ class LoadedGlow(Flow):
         They may be larger than the model's size. `save` and `export` keep the result.
         """
         count = calibration_size(self.image_shape)
+        if images is None and labels is not None:
+            raise UsageError("there are labels but no images", fix="Give both, or neither.")
         if images is None:
             tiles, classes, _ = self._own_data().calibration_batch(count)
         else:
@@ -182,7 +184,7 @@ class LoadedGlow(Flow):
             tiling = Tiling(images.shape, self.image_shape)
             numbers = tiling.spread(count)
             tiles = tiling.cut(images, numbers)
-            classes = self.check_labels(labels, len(images))[tiling.owners(numbers)]
+            classes = self._classes(labels, len(images))[tiling.owners(numbers)]
         self.calibration = Calibration.fit(self._single, tiles, classes)
 
     def anomaly_map(self, images: ArrayLike, labels: ArrayLike | None = None) -> np.ndarray:
@@ -192,7 +194,7 @@ class LoadedGlow(Flow):
         stored calibration is first calibrated on its validation data.
         """
         images = inputs.check_pictures(images, self.config)
-        classes = self.check_labels(labels, len(images))
+        classes = self._classes(labels, len(images))
         if self.calibration is None:
             self.calibrate()
         calibration = cast(Calibration, self.calibration)
@@ -223,7 +225,7 @@ class LoadedGlow(Flow):
         images, noise = inputs.check_pictures(images, self.config), check_number("noise", noise, least=0)
         if not noise and mask is None:
             raise UsageError("there is nothing to restore", fix="Give noise, a mask, or both.")
-        holes, classes = inputs.check_holes(mask, images.shape[:3]), self.check_labels(labels, len(images))
+        holes, classes = inputs.check_holes(mask, images.shape[:3]), self._classes(labels, len(images))
         seed, steps = check_whole("seed", seed), check_whole("steps", steps, 2, MAX_STEPS)
         return restoring.restore(self._single, images, noise, holes, classes, seed, steps)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from tfglow.errors import DataError
 from tfglow.host import require_memory
+from tfglow.inference import similar_patches
 from tfglow.progress import Progress
 from tfglow.tiles import Tiling
 
@@ -62,6 +63,10 @@ def restore(
                 misfit = partial(_misfit, runner, progress, labels[owners], tiles[wanted], precision)
                 tiles[wanted] = _posterior_mean(misfit, tiles[wanted].shape, steps, random)
             tiling.blend(total, tiles, numbers)
+    if noise and len(tiling) > len(images):
+        for index, estimate in enumerate(total):
+            known = np.where(holes[index, ..., None], estimate, seen[index])
+            total[index] = similar_patches.refine(known, estimate, noise / span)
     values = origin + span * total.astype(np.float64)
     restored = units.clip(values if units.is_float else values.round())
     return restored if noise else np.where(holes[..., None], restored, images)
