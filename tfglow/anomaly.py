@@ -23,6 +23,7 @@ BLURS, LAST_BLUR = (0.5, 1.5, 4.0), 2.0  # standard deviations, in places of 2x2
 GRID = 16  # the usual values are kept for at most this many places a side
 PRIOR_TILES = 8  # a place's own mean counts as much as the mean of all places, after this many tiles
 RIDGE, LEAST_SQUARE = 0.01, 0.05
+MOST_SQUARE = 25.0  # for each channel: a defect can give millions, which a blur would spread over the tile
 MOST_SCORE = 1e6  # also of a place at which the model overflows
 
 
@@ -90,7 +91,9 @@ def features(runner: "Runner", tiles: np.ndarray, labels: np.ndarray) -> np.ndar
     noise = order.noise_at(range(1), config.image_shape, config.n_bits, 0, 0)
     planes = [config.units.levels(tiles, config.n_bits).mean(axis=-1, keepdims=True, dtype=np.float32)]
     with np.errstate(invalid="ignore", over="ignore"):
-        for terms in runner.run("places", tiles, labels, np.broadcast_to(noise, tiles.shape)):
+        levels = runner.run("places", tiles, labels, np.broadcast_to(noise, tiles.shape))
+        for terms, (_, _, channels) in zip(levels, config.level_shapes(), strict=True):
+            terms[..., 1] = np.minimum(terms[..., 1], MOST_SQUARE * channels)
             planes += [terms, np.log(terms[..., 1:] + LEAST_SQUARE)]
         joined = np.concatenate([_resized(each, height, width) for each in planes], axis=-1)
         blurs = ((_gaussian(height, height, blur), _gaussian(width, width, blur)) for blur in BLURS)

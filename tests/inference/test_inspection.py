@@ -119,6 +119,12 @@ def test_a_map_finds_what_is_too_likely_as_well_as_what_is_unlikely(striped, kin
     assert np.median(marked[HOLE]) > 1.5 * clean.max() and marked[:, :14].max() <= clean.max()
 
 
+def test_a_wild_defect_keeps_a_score_that_tells_its_middle_from_its_surroundings(striped):
+    wild = np.random.default_rng(0).choice(np.uint8([0, 255]), (40, 56, 1))
+    [scores] = striped.anomaly_map([np.where(HOLE[..., None], wild, stripes(1, 1)[0])])
+    assert scores.max() < 1000 and HOLE.flat[scores.argmax()]
+
+
 def test_memory_does_not_grow_with_the_tiles(striped):
     def beside_the_map(side):
         picture = stripes(1, 0, (side, side))

@@ -191,7 +191,7 @@ WRONG = dict(none=None, text="no", array=np.eye(3), nan=math.nan, bool=True, lis
 ALLOWED = {
     **dict.fromkeys(["ema", "verify", "overwrite", "any_model", "lazy"], ("none", "bool")),
     **dict.fromkeys(["model", "path", "pictures", "attributes", "data_dir", "category"], ("text",)),
-    **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature"], ("bool",)),
+    **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature", "noise"], ("bool",)),
 }
 
 

@@ -2,7 +2,8 @@
 
 The most likely picture would be too smooth, since a flow's density is highest on flat ones. So a chain of
 Langevin steps draws pictures that fit both the model and what was seen, and they are averaged. It moves the
-latents, in which the prior is a plain Gaussian: among pixels it would need far more steps.
+latents, in which the prior is a plain Gaussian: among pixels it would need far more steps. `similar_patches`
+then refines a noisy picture that has several tiles.
 """
 
 import math
