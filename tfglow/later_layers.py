@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config import CLASS_GRID
+from tfglow.config import BIN_MARGIN, CLASS_GRID
 from tfglow.tfops import Compute, Evaluate, Tensor
 
 # A mixture's limits. With them no sigmoid falls below exp(-40), so its reciprocal's square fits in float32.
@@ -78,6 +78,16 @@ class VariationalDequantization(NamedTuple):
 
     def inverse(self, x: Tensor) -> Tensor:
         return self.uniform.inverse(x)
+
+    def usual_noise(self, images: Tensor) -> Tensor:
+        """Return the typical place of each pixel in its bin, kept off the edges so that it decodes exactly.
+
+        The centre would be a rare place for black, and give latents that blend badly.
+        """
+        centre = tf.fill(tf.shape(images), self.bin_width / 2)
+        corner, _ = self.uniform.forward(images, tf.zeros_like(centre))
+        margin = BIN_MARGIN * self.bin_width
+        return tf.clip_by_value(self.forward(images, centre)[0] - corner, margin, self.bin_width - margin)
 
     def initialize(self, x: Tensor) -> None:
         """Fit the flow's actnorms to images that have been dequantised uniformly."""

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfglow.config import ModelConfig
 from tfglow.data_loaders import prefetch
 from tfglow.graphs import Program, memory_advice
+from tfglow.later_layers import VariationalDequantization
 from tfglow.local_terms import local_terms
 from tfglow.model import Glow, Losses
 from tfglow.runtime import exact_float32
@@ -20,7 +21,7 @@ from tfglow.tfops import Compute, Tensor
 CPU_LIMITS = (2**21, 32)
 GPU_LIMITS = (2**25, 256)
 
-Graph = Literal["losses", "encode", "decode", "places", "misfit"]
+Graph = Literal["losses", "usual_noise", "encode", "decode", "places", "misfit"]
 Inputs = Callable[[range], Sequence[np.ndarray]]
 
 
@@ -30,6 +31,13 @@ Inputs = Callable[[range], Sequence[np.ndarray]]
 def losses(glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: Tensor) -> Losses:
     """Return the losses of each image."""
     return glow.pixel_losses(images, noise, labels, compute)
+
+
+def usual_noise(glow: Glow, compute: Compute, images: Tensor) -> Tensor:
+    """Return where in its bin each pixel is encoded: at the centre, unless the model has learned a place."""
+    if isinstance(glow.dequantization, VariationalDequantization):
+        return glow.dequantization.usual_noise(images)
+    return tf.fill(tf.shape(images), 2.0**-glow.config.n_bits / 2)
 
 
 def encode(
@@ -92,7 +100,7 @@ class Runner:
     def __init__(self, glow: Glow, micro_batch: int, xla: bool, streams: int, flag: str) -> None:
         self.glow, self.micro_batch, self.streams = glow, micro_batch, streams
         self._flag = flag
-        graphs = losses, encode, decode, places, misfit
+        graphs = losses, usual_noise, encode, decode, places, misfit
         self._programs = {graph.__name__: self._compile(graph, xla) for graph in graphs}
 
     def map(self, graph: Graph, items: range, inputs: Inputs, size: int = 0) -> Iterator[Any]:

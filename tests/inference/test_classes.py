@@ -78,6 +78,16 @@ def test_any_pixels_come_back_and_hot_samples_are_finite(fitted, recwarn):
     assert not recwarn
 
 
+def test_a_pixel_is_encoded_where_the_learned_noise_puts_it(fitted):
+    glow, images = fitted[0], pictures(np.arange(3))
+    width = 2.0**-glow.config.n_bits
+    x = glow.module.dequantization.forward(images, np.full(images.shape, width / 2, "f"))[0].numpy()
+    places = ((x + 0.5) % width).clip(width / 16, width * 15 / 16)
+    assert np.abs(places / width - 0.5).max() > 0.01
+    usual, given = (glow.flatten(glow.encode(images, 1, noise)) for noise in (None, places))
+    np.testing.assert_allclose(usual, given, atol=1e-3)
+
+
 def test_exports_hold_the_options_or_refuse(fitted, here, tf):
     glow, path = fitted
     assert json.loads(read_metadata(path)["tfglow"])["version"] == 2
@@ -87,6 +97,7 @@ def test_exports_hold_the_options_or_refuse(fitted, here, tf):
     served, images, labels = tf.saved_model.load("served"), pictures(np.arange(3)), tf.range(3)
     z = served.signatures["encode"](images=images, labels=labels)["z"]
     np.testing.assert_array_equal(served.signatures["decode"](z=z, labels=labels)["images"], images)
+    np.testing.assert_allclose(z, glow.flatten(glow.encode(images, [0, 1, 2])), atol=1e-3)
     bits = served.signatures["bits_per_dim"](images=images, seed=0, labels=labels)["bits_per_dim"]
     np.testing.assert_allclose(bits, glow.bits_per_dim(images, [0, 1, 2]), atol=0.2)
 

@@ -65,8 +65,8 @@ def _signatures(glow: Any) -> dict[str, Any]:
         return decode(temperature * tf.random.stateless_normal([n, n_values], [seed, 0]), labels)
 
     def encode(images: tf.Tensor, labels: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
-        centre = tf.fill(tf.shape(images), 2.0**-n_bits / 2)
-        return {"z": runner.encode(glow, compute, images, labels, centre)[0]}
+        noise = runner.usual_noise(glow, compute, images)
+        return {"z": runner.encode(glow, compute, images, labels, noise)[0]}
 
     def bits_per_dim(images: tf.Tensor, seed: tf.Tensor, labels: tf.Tensor | None = None) -> Any:
         noise = tf.random.stateless_uniform(tf.shape(images), [seed, 0], maxval=2.0**-n_bits)

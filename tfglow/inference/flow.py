@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from tfglow.anomaly import Calibration
 from tfglow.checkpoints import StoredModel
 from tfglow.checkpoints.arrays import checksum
-from tfglow.config import ModelConfig
+from tfglow.config import BIN_MARGIN, ModelConfig
 from tfglow.errors import UsageError
 from tfglow.host import require_memory, usable_cores
 from tfglow.inference import inputs
@@ -176,7 +176,8 @@ class Flow:
 
         `verify` decodes them again, which doubles the time. They are then float64 where float32 is not
         exact enough, and RoundTripError is raised where neither is. `dtype` (np.float32 or np.float64)
-        fixes the precision. Without `noise`, each pixel is encoded at the centre of its bin.
+        fixes the precision. Without `noise`, each pixel is encoded at the centre of its bin, or at the
+        usual place in it that a variational dequantisation has learned.
         """
         inputs.check_switch("verify", verify)
         images, labels, noise = self._checked(images, labels, noise)
@@ -289,16 +290,19 @@ class Flow:
         verify: bool,
     ) -> list[np.ndarray]:
         runner, pixel_level = self._runner(dtype), 2.0**-self.config.n_bits
+        is_learned = noise is None and self.settings.dequantization == "variational"
+        tolerance = BIN_MARGIN / 2 if is_learned else ROUND_TRIP_TOLERANCE
         if noise is None:
             noise = np.broadcast_to(np.float32(pixel_level / 2), images.shape)
         require_memory(images.size * np.dtype(dtype).itemsize, "the latents", "Encode fewer images at once.")
         latents = [np.empty((len(images), *shape), dtype) for shape in self.latent_shapes]
         for part in self._parts(len(images)):
-            rows, x = runner.run("encode", images[part], labels[part], noise[part])
+            places = self._single.run("usual_noise", images[part]) if is_learned else noise[part]
+            rows, x = runner.run("encode", images[part], labels[part], places)
             if verify:
                 _, decoded = runner.run("decode", rows, labels[part])
                 misses = np.abs(decoded - x).max(axis=(1, 2, 3)) / pixel_level
-                if wrong := np.flatnonzero(~(misses <= ROUND_TRIP_TOLERANCE)).tolist():
+                if wrong := np.flatnonzero(~(misses <= tolerance)).tolist():
                     raise RoundTripError(part.start + wrong[0], float(misses[wrong[0]]), dtype.__name__)
             for level, values in zip(latents, self.unflatten(rows), strict=True):
                 level[part] = values
