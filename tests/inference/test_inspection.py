@@ -206,6 +206,8 @@ def test_restore_removes_noise_and_fills_holes(run, striped, here):
     filled = pixels("out/part.png")
     np.testing.assert_array_equal(filled[~HOLE], clean[0][~HOLE])
     assert error(filled[HOLE], clean[0][HOLE]) < 15  # the flat patch has 35
+    both = striped.restore(np.where(HOLE[..., None], 0, noisy), 15, HOLE, steps=100)[0]
+    assert error(both[HOLE], clean[0][HOLE]) < 15 and error(both[~HOLE], clean[0][~HOLE]) < 7
     with pytest.raises(UsageError, match="nothing to restore"):
         command("restore", run, "part.png", "--out", "more")
     with pytest.raises(UsageError, match=r"the mask has shape \[4, 4\]"):

@@ -28,7 +28,9 @@ STEP_SIZE, MOMENTUM = 0.25, 0.9
 TEMPERATURE = 0.6  # below 1, so that the mean of a short chain keeps less of the draws' own grain
 MEMORY = 0.95  # of the mean squared force, which gives each latent the scale of its steps
 MOST_FORCE = 4.0
-SLACK = 0.15  # without noise, how closely the chain follows the pixels around a hole, in their deviations
+# How far the chain may stray from the pixels around a hole, in the picture's deviations. Held closer, it
+# bends the latents of the hole until they give speckles.
+SLACK = 0.4
 
 Misfit = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # latents -> images, and the error's gradient
 
@@ -49,28 +51,48 @@ def restore(
     origin = units.low + span / 2 - (0 if units.is_float else 0.5)
     require_memory(24 * images.size, "restoring these pictures", "Give fewer or smaller ones.")
     seen = ((images.astype(np.float64) - origin) / span).astype(np.float32)
-    spreads = np.array([image[~own].std() for image, own in zip(seen, holes, strict=True)])
-    deviations = np.maximum(np.where(noise, noise / span, SLACK * spreads), 2.0 ** -(config.n_bits + 1))
+    if holes.any():
+        spreads = np.array([image[~own].std() for image, own in zip(seen, holes, strict=True)])
+        deviations = np.maximum(noise / span, SLACK * spreads)
+        filled = _tile_by_tile(runner, seen, deviations, holes, labels, steps, random)
+        seen = np.where(holes[..., None], filled, seen)
+    if noise:
+        estimates = _tile_by_tile(runner, seen, np.full(len(seen), noise / span), None, labels, steps, random)
+        if images.shape[1:] != config.image_shape:
+            for index, estimate in enumerate(estimates):
+                estimates[index] = similar_patches.refine(seen[index], estimate, noise / span)
+        seen = estimates
+    values = origin + span * seen.astype(np.float64)
+    restored = units.clip(values if units.is_float else values.round())
+    return restored if noise else np.where(holes[..., None], restored, images)
 
-    tiling, total = Tiling(images.shape, config.image_shape, OVERLAP), np.zeros_like(seen)
-    with Progress("restoring", len(tiling) * steps, "steps of a tile") as progress:
+
+def _tile_by_tile(
+    runner: "Runner",
+    seen: np.ndarray,
+    deviations: np.ndarray,
+    holes: np.ndarray | None,
+    labels: np.ndarray,
+    steps: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Return the posterior mean of images with these deviations. With `holes`, other tiles stay as seen."""
+    config, total = runner.glow.config, np.zeros_like(seen)
+    tiling = Tiling(seen.shape, config.image_shape, OVERLAP)
+    precisions = np.maximum(deviations, 2.0 ** -(config.n_bits + 1)) ** -2
+    with Progress("denoising" if holes is None else "filling", len(tiling) * steps, "steps") as progress:
         for numbers in tiling.batches(runner.micro_batch * runner.streams):
-            tiles, unseen = tiling.cut(seen, numbers), tiling.cut(holes, numbers)[..., None]
-            wanted = unseen.any(axis=(1, 2, 3)) | (noise > 0)
+            tiles = tiling.cut(seen, numbers)
+            unseen = np.zeros(tiles.shape[:3], bool) if holes is None else tiling.cut(holes, numbers)
+            wanted = unseen.any(axis=(1, 2)) | (holes is None)
             owners = tiling.owners(numbers)[wanted]
             progress.advance(steps * (len(numbers) - len(owners)))
             if len(owners):
-                precision = (~unseen[wanted] / deviations[owners, None, None, None] ** 2).astype(np.float32)
+                precision = (~unseen[wanted] * precisions[owners, None, None]).astype(np.float32)[..., None]
                 misfit = partial(_misfit, runner, progress, labels[owners], tiles[wanted], precision)
                 tiles[wanted] = _posterior_mean(misfit, tiles[wanted].shape, steps, random)
             tiling.blend(total, tiles, numbers)
-    if noise and len(tiling) > len(images):
-        for index, estimate in enumerate(total):
-            known = np.where(holes[index, ..., None], estimate, seen[index])
-            total[index] = similar_patches.refine(known, estimate, noise / span)
-    values = origin + span * total.astype(np.float64)
-    restored = units.clip(values if units.is_float else values.round())
-    return restored if noise else np.where(holes[..., None], restored, images)
+    return total
 
 
 def _misfit(
