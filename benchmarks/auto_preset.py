@@ -1,6 +1,6 @@
 """Compare `--preset auto` with flags tuned by hand, in the same time, on four sets that differ.
 
-    python benchmarks/auto_preset.py [--minutes 2 10] [--sets NAME ...] [--cores 1] [--folder DIR]
+    python benchmarks/auto_preset.py [--minutes 2 10] [--sets NAME ...] [--recipe modern] [--folder DIR]
 
 Runs go side by side, each on `--cores` cores of its own. A figure is the bits/dim of a run's best
 checkpoint on the whole validation split, with the raw or the averaged weights, whichever is lower. With
@@ -30,6 +30,7 @@ from tfglow.checkpoints.checkpoint import read_checkpoint
 from tfglow.config import Settings
 from tfglow.data_loaders import open_data
 from tfglow.errors import EXIT_DIVERGED
+from tfglow.flags import RECIPES
 from tfglow.images import write_picture
 
 MARGIN = 0.1
@@ -60,6 +61,7 @@ class Trial(NamedTuple):
     name: str
     minutes: float
     flags: str  # none for auto
+    recipe: str
 
 
 def tiles(pictures: list[np.ndarray], side: int) -> Iterator[np.ndarray]:
@@ -126,6 +128,7 @@ def run(trial: Trial, folder: Path, cores: list[int]) -> dict[str, object]:
         return json.loads(result.read_text())
     tfglow = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, "-m", "tfglow"]
     flags = [str(folder / trial.name), "--max_minutes", str(trial.minutes), *trial.flags.split()]
+    flags += ["--recipe", trial.recipe]
     training = subprocess.run(
         [*tfglow, "train", *flags, "--logdir", str(logdir)], capture_output=True, text=True
     )
@@ -189,19 +192,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, nargs="+", default=[2.0, 10.0])
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--recipe", choices=RECIPES, default="modern", help="of auto and its rivals alike")
     parser.add_argument("--cores", type=int, choices=range(1, len(os.sched_getaffinity(0)) + 1), default=1)
     parser.add_argument("--folder", type=Path, help="for the sets and the runs (default: a temporary folder)")
     args = parser.parse_args()
     folder = args.folder or Path(tempfile.mkdtemp(prefix="auto-preset-"))
     cases = [(name, minutes) for minutes in args.minutes for name in args.sets]
-    trials = [Trial(*case, flags) for case in cases for flags in ["", *BY_HAND.get(case, [])]]
+    trials = [Trial(*case, flags, args.recipe) for case in cases for flags in ["", *BY_HAND.get(case, [])]]
     bits = run_all(trials, folder, args.cores)
     print("| set | minutes | auto | best by hand | auto behind by | its flags |\n|---|---|---|---|---|---|")
     gaps = []
     for case in cases:
-        auto = bits[Trial(*case, "")]
+        auto = bits[Trial(*case, "", args.recipe)]
         hand, flags = min(
-            ((bits[Trial(*case, each)], each) for each in BY_HAND.get(case, [])), default=(auto, "")
+            ((bits[Trial(*case, each, args.recipe)], each) for each in BY_HAND.get(case, [])),
+            default=(auto, ""),
         )
         gaps.append(auto - hand)
         print(f"| {case[0]} | {case[1]:g} | {auto:.3f} | {hand:.3f} | {auto - hand:+.3f} | {flags} |")
