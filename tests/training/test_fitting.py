@@ -121,7 +121,7 @@ def test_a_script_fits_twice_on_two_ranks_and_goes_on(tmp_path, differ):
         (lambda: tfglow.create((8, 8, 1), dpeth=1), "Did you mean depth"),
         (lambda: tfglow.create((7, 7, 1)), "cannot be halved"),
         (lambda: tfglow.create((8, 8, 1), width=16384, depth=4096), "not enough memory"),
-        (lambda: tfglow.create((8, 8, 1)).fit(IMAGES * np.nan), "NaN"),
+        (lambda: tfglow.create((8, 8, 1)).fit(IMAGES * np.nan), "not finite"),
         (lambda: tfglow.create((8, 8, 3)).fit(IMAGES), r"takes \[N, 8, 8, 3\]"),
         (lambda: tfglow.create((8, 8, 1)).fit(IMAGES[:0]), "no train images"),
         (lambda: tfglow.create((8, 8, 1)).fit(IMAGES, ycond=True), "Give labels"),
