@@ -191,7 +191,8 @@ WRONG = dict(none=None, text="no", array=np.eye(3), nan=math.nan, bool=True, lis
 ALLOWED = {
     **dict.fromkeys(["ema", "verify", "overwrite", "any_model", "lazy"], ("none", "bool")),
     **dict.fromkeys(["model", "path", "pictures", "attributes", "data_dir", "category"], ("text",)),
-    **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature", "noise"], ("bool",)),
+    **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature"], ("bool",)),
+    "restore.noise": ("bool",),  # a number there, and an array elsewhere
 }
 
 
@@ -217,8 +218,9 @@ def test_every_argument_of_every_public_function_refuses_a_wrong_value(glow, mod
         needed = {name: right[name] for name, each in parameters.items() if each.default is each.empty}
         needed |= {"noise": 5} if function.__name__ == "restore" else {}
         for name, parameter in parameters.items():
+            allowed = ALLOWED.get(f"{function.__name__}.{name}", ALLOWED.get(name, ()))
             for kind, value in WRONG.items():
-                if value is not parameter.default and kind not in ALLOWED.get(name, ()):
+                if value is not parameter.default and kind not in allowed:
                     with contextlib.suppress(UsageError):
                         function(**needed | {name: value})
                         accepted.append((function.__name__, name, kind))
