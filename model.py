@@ -3,7 +3,7 @@
 Each layer is a tuple of its weights. `forward` maps towards the latents and also returns the
 log-determinant of its Jacobian; `inverse` undoes it. A level stacks the weights of its steps along a first
 axis, so that one loop runs them all. Weights have the names and shapes of the 2018 program. The layers that
-options add from other papers are in tfglow/later_layers.py.
+options add from other papers are in tfglow/layers/later_layers.py.
 """
 
 import math
@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfglow import later_layers, step_loop, tfops, weights
-from tfglow.config import CLASS_GRID, USUAL_SCALE_BOUND, ModelConfig, Permutation
+from tfglow import tfops
+from tfglow.config.settings import CLASS_GRID, USUAL_SCALE_BOUND, ModelConfig, Permutation
+from tfglow.config.units import PICTURES, Units
+from tfglow.engine import step_loop, weights
+from tfglow.engine.graphs import Program
+from tfglow.engine.weights import STEP, Weights
 from tfglow.errors import UsageError
-from tfglow.graphs import Program
-from tfglow.host import require_memory
+from tfglow.layers import later_layers
+from tfglow.system.host import require_memory
 from tfglow.tfops import Activation, Compute, Evaluate, Factors, Tensor
-from tfglow.units import PICTURES, Units
-from tfglow.weights import STEP, Weights
 
 KERNEL_DEVIATION = 0.05
 LEAST_STEPS_FOR_A_GRAPH = 8  # fewer are initialised sooner than a graph is built

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfglow import step_loop
+from tfglow.config.units import PICTURES, Units
+from tfglow.engine import step_loop
+from tfglow.engine.graphs import on_gpu as on_gpu
+from tfglow.engine.graphs import under_xla
+from tfglow.engine.scan import repeat as repeat
+from tfglow.engine.step_loop import Compute as Compute
+from tfglow.engine.step_loop import Evaluate as Evaluate
+from tfglow.engine.step_loop import evaluate as evaluate
+from tfglow.engine.step_loop import nth as nth
+from tfglow.engine.step_loop import run_steps as run_steps
 from tfglow.errors import UsageError
-from tfglow.graphs import on_gpu as on_gpu
-from tfglow.graphs import under_xla
-from tfglow.scan import repeat as repeat
-from tfglow.step_loop import Compute as Compute
-from tfglow.step_loop import Evaluate as Evaluate
-from tfglow.step_loop import evaluate as evaluate
-from tfglow.step_loop import nth as nth
-from tfglow.step_loop import run_steps as run_steps
-from tfglow.units import PICTURES, Units
 
 Tensor: TypeAlias = tf.Tensor
 Activation: TypeAlias = Callable[[Tensor], Tensor]

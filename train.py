@@ -19,13 +19,16 @@ from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tfglow.anomaly import calibration_size
 from tfglow.checkpoints import Snapshot, probe
 from tfglow.checkpoints.checkpoint import ema_is_better, names_fit
 from tfglow.cluster import Job, World, exit_with
-from tfglow.communicator import Phase, share
-from tfglow.config import Settings
-from tfglow.data_loaders import Batch, Dataset, check_data, prefetch
+from tfglow.config.flags import parse_flags
+from tfglow.config.presets import AUTO
+from tfglow.config.resolver import Resolved
+from tfglow.config.settings import Settings
+from tfglow.data_loaders import Batch, Dataset, check_data
+from tfglow.engine.anomaly import calibration_size
+from tfglow.engine.runtime import claim_process
 from tfglow.errors import (
     EXIT_INTERRUPTED,
     EXIT_STOPPED,
@@ -34,11 +37,9 @@ from tfglow.errors import (
     TfglowError,
     UsageError,
 )
-from tfglow.flags import parse_flags
-from tfglow.presets import AUTO
-from tfglow.progress import Progress, per_second, tell
-from tfglow.resolver import Resolved
-from tfglow.runtime import claim_process
+from tfglow.system.communicator import Phase, share
+from tfglow.system.progress import Progress, per_second, tell
+from tfglow.system.threads import prefetch
 from tfglow.training.logs import Profiler
 from tfglow.training.metrics import Metrics, Stopwatch
 from tfglow.training.plan import cpu_step_seconds, require_host_memory, streams_of_job
@@ -242,7 +243,7 @@ class Training:
         return self.data.train_batch(range(start + mine.start, start + mine.stop))
 
     def _stage(self, start: int) -> "StagedBatch":
-        from tfglow.graphs import memory_advice
+        from tfglow.engine.graphs import memory_advice
 
         with memory_advice("reading a batch", "a smaller --global_batch or --fmap"):
             return self.learner.step.stage(self._read(start), self.schedule.global_batch)

@@ -27,11 +27,11 @@ from PIL import Image, ImageDraw
 from skimage import data as samples
 
 from tfglow.checkpoints.checkpoint import read_checkpoint
-from tfglow.config import Settings
+from tfglow.config.presets import RECIPES
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import open_data
 from tfglow.errors import EXIT_DIVERGED
-from tfglow.images import write_picture
-from tfglow.presets import RECIPES
+from tfglow.images.pictures import write_picture
 
 MARGIN = 0.1
 

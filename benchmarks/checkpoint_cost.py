@@ -21,7 +21,7 @@ from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.arrays import Arrays, checksum
 from tfglow.checkpoints.checkpoint import GROUPS
 from tfglow.cluster import Job, World
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.training.run import Run
 
 ARRAYS_IN_A_GROUP = 2500

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tfglow.runtime import cache_dir
+from tfglow.engine.runtime import cache_dir
 
 
 def python_with(name: str) -> Path:

@@ -19,11 +19,11 @@ from typing import Any
 
 from environments import python_with
 
-from tfglow import xla
-from tfglow.config import Settings
+from tfglow.config.flags import Parser, add_training_flags, resolve_arguments
+from tfglow.config.settings import Settings
+from tfglow.engine import xla
+from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import TfglowError
-from tfglow.flags import Parser, add_training_flags, resolve_arguments
-from tfglow.runtime import start_tensorflow
 
 SUMMED = ("launches", "traffic_gb", "tflop", "estimated_ms", "products_alone_ms")
 ROW = "| {name} | {runs} | {launches:,} | {traffic_gb:.1f} | {estimated_ms:.1f} | {products_alone_ms:.1f} |"

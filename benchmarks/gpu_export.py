@@ -10,11 +10,11 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from tfglow.config import Schedule, Settings
+from tfglow.config.settings import Schedule, Settings
 from tfglow.data_loaders import Batch
-from tfglow.graphs import Program, tensors_in
+from tfglow.engine.graphs import Program, tensors_in
+from tfglow.engine.runtime import exact_float32
 from tfglow.model import Glow
-from tfglow.runtime import exact_float32
 from tfglow.training.optimizer import Optimizer, UpdateRule
 from tfglow.training.plan import GIB, Plan, make_plan
 from tfglow.training.step import MicroBatch, Step

@@ -79,9 +79,9 @@ def digest(sums: Mapping[str, Any]) -> dict[str, list[float]]:
 
 
 def write_bundle(path: Path, flags: list[str]) -> None:
-    from tfglow import xla
-    from tfglow.flags import parse_settings
-    from tfglow.runtime import start_tensorflow
+    from tfglow.config.flags import parse_settings
+    from tfglow.engine import xla
+    from tfglow.engine.runtime import start_tensorflow
 
     settings = parse_settings(flags, "gpu_replay.py bundle FILE")
     start_tensorflow()

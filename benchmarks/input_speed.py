@@ -17,11 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tfglow.config import Settings, Size
-from tfglow.data_loaders import augment, open_data, prefetch
+from tfglow.config.settings import Settings, Size
+from tfglow.data_loaders import augment, open_data
 from tfglow.data_loaders.shards.folder import resolution, shard_name
 from tfglow.data_loaders.shards.records import Record, encode
-from tfglow.runtime import start_tensorflow
+from tfglow.engine.runtime import start_tensorflow
+from tfglow.system.threads import prefetch
 
 SHARDS = 8
 CASES = [  # stored side, asked side, images, batch, target in images/s

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from input_speed import write_shards
 
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import check_data, open_data
 
 RECORDS_A_SHARD = 1000

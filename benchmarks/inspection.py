@@ -24,7 +24,7 @@ from skimage import data as samples
 from skimage import restoration
 
 import tfglow
-from tfglow.images import write_picture
+from tfglow.images.pictures import write_picture
 from tfglow.inference import LoadedGlow
 from tfglow.inference.detection import Roc
 

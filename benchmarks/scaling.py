@@ -25,10 +25,10 @@ from pathlib import Path
 from typing import Any
 
 from tfglow import train
-from tfglow.config import Schedule
-from tfglow.flags import parse_flags
-from tfglow.resolver import Origin
-from tfglow.runtime import claim_process
+from tfglow.config.flags import parse_flags
+from tfglow.config.resolver import Origin
+from tfglow.config.settings import Schedule
+from tfglow.engine.runtime import claim_process
 
 HERE = Path(__file__).resolve().parent
 # The paper's CIFAR-10 model with fewer steps. Depth scales the compute and the gradient alike.
@@ -82,7 +82,7 @@ def link_on_this_rank(flags: list[str], rounds: int) -> None:
             job, asked.add(Origin.COMMAND_LINE, {"logdir": scratch})
         )
         settings = resolved.settings
-        from tfglow.communicator import Phase, share
+        from tfglow.system.communicator import Phase, share
         from tfglow.training.learner import Learner
         from tfglow.training.step import Step
 

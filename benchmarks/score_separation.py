@@ -16,7 +16,7 @@ from skimage import data as photographs
 
 import tfglow
 from tfglow.data_loaders import open_data
-from tfglow.images import fit_images, pad, with_channels
+from tfglow.images.pictures import fit_images, pad, with_channels
 from tfglow.inference.evaluation import data_settings
 from tfglow.inference.pictures import PictureOutput
 

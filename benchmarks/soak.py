@@ -26,7 +26,7 @@ import psutil
 
 from tfglow.checkpoints.checkpoint import read_checkpoint
 from tfglow.errors import EXIT_STOPPED
-from tfglow.files import PARTIAL
+from tfglow.system.files import PARTIAL
 
 FLAGS = (
     "--problem custom --image_size 8 --anchor_size 8 --n_levels 2 --depth 2 --width 32 --flow_coupling 1 "

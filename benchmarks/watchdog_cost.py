@@ -10,7 +10,7 @@ import time
 import psutil
 
 from tfglow.cluster import Job
-from tfglow.communicator import Phase
+from tfglow.system.communicator import Phase
 
 STEPS, STEP_SECONDS = 400, 0.05
 

@@ -4,6 +4,5 @@ from tfglow.data_loaders.dataset import Batch, Dataset
 from tfglow.data_loaders.loading import check_data, open_data
 from tfglow.data_loaders.loading import open_split as open_split
 from tfglow.data_loaders.loading import problem_in as problem_in
-from tfglow.data_loaders.threads import prefetch
 
-__all__ = ["Batch", "Dataset", "check_data", "open_data", "prefetch"]
+__all__ = ["Batch", "Dataset", "check_data", "open_data"]

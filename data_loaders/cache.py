@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from tfglow.engine.runtime import cache_dir
 from tfglow.errors import DataError
-from tfglow.files import atomic_file, os_errors, with_retries
-from tfglow.runtime import cache_dir
+from tfglow.system.files import atomic_file, os_errors, with_retries
 
 VERSION = 1
 

@@ -16,15 +16,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfglow.communicator import Communicator, Phase, in_turns
-from tfglow.config import Size
+from tfglow.config.problems import CIFAR_BATCHES, Loader, Problem
+from tfglow.config.settings import Size
 from tfglow.data_loaders import cache, held_out, tfds
 from tfglow.data_loaders.convert.sources import reading
 from tfglow.data_loaders.dataset import NO_PATCHES, SPARING_TEST, DataSettings, Source, data_homes
 from tfglow.data_loaders.splits import ArraySplit
 from tfglow.errors import DataError, UsageError
-from tfglow.images import Shape, read_picture, require_grey_or_colour
-from tfglow.problems import CIFAR_BATCHES, Loader, Problem
+from tfglow.images.pictures import Shape, read_picture, require_grey_or_colour
+from tfglow.system.communicator import Communicator, Phase, in_turns
 
 SIDE = 32  # smaller images are padded to this, as in 2018
 KEYS = ("train_images", "train_labels", "validation_images", "validation_labels")

@@ -10,15 +10,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tfglow.communicator import Communicator
-from tfglow.config import Settings, Size
+from tfglow.config.problems import Problem, get_problem
+from tfglow.config.settings import Settings, Size
+from tfglow.config.units import PICTURES, SAMPLED_VALUES, Units, ValueSurvey
 from tfglow.data_loaders import augment, held_out, order
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Split, Tiles, cut_in_two
 from tfglow.errors import DataError, UsageError
-from tfglow.host import require_memory
-from tfglow.images import Shape, fit_images
-from tfglow.problems import Problem, get_problem
-from tfglow.units import PICTURES, SAMPLED_VALUES, Units, ValueSurvey
+from tfglow.images.pictures import Shape, fit_images
+from tfglow.system.communicator import Communicator
+from tfglow.system.host import require_memory
 
 # A spare image would be a twin or a neighbour of one on the other side, so only `all` has it.
 SPLITS = ("train", "validation", "test", "spare")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tfglow.communicator import Communicator
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
+from tfglow.config.units import Units, ValueSurvey
 from tfglow.data_loaders import cache, held_out
 from tfglow.data_loaders.dataset import NO_PATCHES, Source
 from tfglow.data_loaders.splits import NO_IMAGES, ArraySplit, Split
 from tfglow.errors import DataError
-from tfglow.units import Units, ValueSurvey
+from tfglow.system.communicator import Communicator
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 
-from tfglow.communicator import Communicator, Phase, SingleProcess
-from tfglow.config import Settings
+from tfglow.config.problems import Loader, Problem
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import classic, held_out, synthetic, tfds
 from tfglow.data_loaders.convert import cached, celeba
 from tfglow.data_loaders.dataset import Dataset, DataSettings, Source, data_homes
@@ -14,8 +14,8 @@ from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import listing
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Tiles
 from tfglow.errors import SAME_DATA_FIX, DataError, UsageError, short_list
-from tfglow.images import Shape
-from tfglow.problems import Loader, Problem
+from tfglow.images.pictures import Shape
+from tfglow.system.communicator import Communicator, Phase, SingleProcess
 
 # Each module has `check(settings)`, `own_shape(settings, comm)` and `open_source(settings, comm)`.
 _MODULES = {

@@ -8,11 +8,11 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from tfglow.config import Size
+from tfglow.config.settings import Size
 from tfglow.data_loaders import augment
 from tfglow.errors import DataError
-from tfglow.images import pad, with_channels
-from tfglow.tiles import starts
+from tfglow.images.pictures import pad, with_channels
+from tfglow.images.tiles import starts
 
 
 class Split(Protocol):

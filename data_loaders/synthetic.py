@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tfglow.communicator import Communicator
-from tfglow.config import Size
+from tfglow.config.settings import Size
 from tfglow.data_loaders import order
 from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, DataSettings, Source
+from tfglow.system.communicator import Communicator
 
 COUNTS = {"train": 4096, "validation": 256}
 DEFAULT_CLASSES = 10

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfglow.communicator import Communicator
+from tfglow.config.problems import PROBLEMS, Loader, get_problem
 from tfglow.data_loaders import cache
 from tfglow.data_loaders.convert.folders import SPLIT_NAMES
 from tfglow.data_loaders.convert.sources import Item, Pictures, reading
@@ -22,8 +22,8 @@ from tfglow.data_loaders.dataset import data_homes
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.reader import ShardFile
 from tfglow.errors import DataError, UsageError
-from tfglow.problems import PROBLEMS, Loader, get_problem
-from tfglow.progress import Progress, tell
+from tfglow.system.communicator import Communicator
+from tfglow.system.progress import Progress, tell
 
 CLASSICS = tuple(problem.tfds_name for problem in PROBLEMS.values() if problem.tfds_name)
 CONNECT_SECONDS = 12

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tfglow.api import API
-from tfglow.config import Settings
-from tfglow.runtime import start_tensorflow
+from tfglow.config.settings import Settings
+from tfglow.engine.runtime import start_tensorflow
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "api.md"
 INTRODUCTION = """\

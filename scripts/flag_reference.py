@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tfglow.cli import COMMANDS, command_parser
-from tfglow.config import Scope, Settings
+from tfglow.config.settings import Scope, Settings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "flags.md"
 INTRODUCTION = """\

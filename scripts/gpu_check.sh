@@ -62,7 +62,7 @@ sys.exit(not (len(first) == len(second) == 10 and numpy.allclose(first, second, 
 values_of() {
     python -c '
 import dataclasses, sys
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 print(*next(each.metadata["choices"] for each in dataclasses.fields(Settings) if each.name == sys.argv[1]))' "$1"
 }
 

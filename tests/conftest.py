@@ -3,7 +3,7 @@ import socket
 import pytest
 from hypothesis import settings
 
-from tfglow.runtime import start_tensorflow
+from tfglow.engine.runtime import start_tensorflow
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -20,5 +20,5 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'tfglow' has no attribute {name!r}")
     if name == "Trainer":
-        import_module("tfglow.runtime").start_tensorflow()
+        import_module("tfglow.engine.runtime").start_tensorflow()
     return getattr(import_module(_LAZY[name]), name)

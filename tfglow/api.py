@@ -25,7 +25,7 @@ API = {
     "tfglow.config": "Settings ModelConfig Schedule Size Permutation Scope flag",
     "tfglow.flags": "parse_settings add_training_flags Parser did_you_mean",
     "tfglow.train": "main train start_job join Training",
-    "tfglow.data_loaders": "open_data check_data Dataset Batch prefetch",
+    "tfglow.data_loaders": "open_data check_data Dataset Batch",
     "tfglow.checkpoints": "read_model read_weights write_weights StoredModel Snapshot",
     "tfglow.cluster": "Job World Collectives exit_with",
 }

@@ -12,14 +12,14 @@ from typing import IO
 
 import numpy as np
 
-from tfglow.config import MAX_CHANNELS, MAX_CLASSES
+from tfglow.config.settings import MAX_CHANNELS, MAX_CLASSES
+from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.sources import Item, Pictures, Reading, reading
 from tfglow.data_loaders.convert.tables import numbered_classes
 from tfglow.errors import DataError, short_list
-from tfglow.host import require_memory
-from tfglow.images import check_pixels
-from tfglow.measured import holds_8_bits
-from tfglow.units import stored_type
+from tfglow.images.measured import holds_8_bits
+from tfglow.images.pictures import check_pixels
+from tfglow.system.host import require_memory
 
 MAX_IMAGES = 100_000_000
 _BYTES_PER_IMAGE = 300  # for its name and its place in the order

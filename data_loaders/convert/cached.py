@@ -14,8 +14,9 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
-from tfglow.communicator import Communicator, Phase, in_turns
-from tfglow.config import Size
+from tfglow.config.problems import Loader, get_problem
+from tfglow.config.settings import Size
+from tfglow.config.units import TYPES
 from tfglow.data_loaders import cache, tfds
 from tfglow.data_loaders.convert import celeba
 from tfglow.data_loaders.convert.layout import Annotations, has_only_a_test_split
@@ -26,8 +27,7 @@ from tfglow.data_loaders.dataset import DataSettings, Source, data_homes, typica
 from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import MANIFEST, STAGING, listing
 from tfglow.errors import SAME_DATA_FIX, DataError
-from tfglow.files import atomic_file, os_errors, with_retries
-from tfglow.images import (
+from tfglow.images.pictures import (
     MAX_PICTURE_SIDE,
     Shape,
     is_picture,
@@ -36,9 +36,9 @@ from tfglow.images import (
     walk_files,
     walk_pictures,
 )
-from tfglow.problems import Loader, get_problem
-from tfglow.progress import Progress, tell
-from tfglow.units import TYPES
+from tfglow.system.communicator import Communicator, Phase, in_turns
+from tfglow.system.files import atomic_file, os_errors, with_retries
+from tfglow.system.progress import Progress, tell
 
 CONVERTER = 4  # give it a new number when the same pictures would give other shards
 BY_POSITION = "by position"  # stands for it in conversions for a stored run that was split so

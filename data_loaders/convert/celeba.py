@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfglow.config import Size
+from tfglow.config.settings import Size
 from tfglow.data_loaders import cache
 from tfglow.data_loaders.convert import sources
 from tfglow.data_loaders.convert.file_names import file_key
@@ -23,7 +23,7 @@ from tfglow.data_loaders.dataset import DataSettings, data_homes
 from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import listing
 from tfglow.errors import DataError, short_list
-from tfglow.images import read_pixels, walk_pictures
+from tfglow.images.pictures import read_pixels, walk_pictures
 
 PARTITION, ATTRIBUTES = "list_eval_partition", "list_attr_celeba"
 MAPPING, HQ_ATTRIBUTES = "CelebA-HQ-to-CelebA-mapping", "CelebAMask-HQ-attribute-anno"

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tfglow import measured
+from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.sources import Content, Item, Pictures, Reading
 from tfglow.errors import DataError, short_list
-from tfglow.images import array_as_seen, black_and_white
-from tfglow.measured import Contents
-from tfglow.progress import Progress
-from tfglow.units import stored_type
+from tfglow.images import measured
+from tfglow.images.measured import Contents
+from tfglow.images.pictures import array_as_seen, black_and_white
+from tfglow.system.progress import Progress
 
 Ends = tuple[float, float]  # the values of black and white
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tfglow.config.units import MAX_BITS, Units, ValueSurvey, parse_range
 from tfglow.data_loaders import held_out
 from tfglow.data_loaders.convert import sources
 from tfglow.data_loaders.convert.arrays import array_pictures
@@ -28,10 +29,9 @@ from tfglow.data_loaders.convert.sources import Item, Pictures, Reading
 from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.folder import resolution, write_manifest
-from tfglow.data_loaders.threads import in_order, prefetch
 from tfglow.errors import MAX_NAMED, DataError, UsageError
-from tfglow.host import require_memory, usable_cores
-from tfglow.images import (
+from tfglow.images.measured import require_finite
+from tfglow.images.pictures import (
     MAX_PICTURE_SIDE,
     Shape,
     fit_images,
@@ -40,9 +40,9 @@ from tfglow.images import (
     require_grey_or_colour,
     with_channels,
 )
-from tfglow.measured import require_finite
-from tfglow.progress import Progress, tell
-from tfglow.units import MAX_BITS, Units, ValueSurvey, parse_range
+from tfglow.system.host import require_memory, usable_cores
+from tfglow.system.progress import Progress, tell
+from tfglow.system.threads import in_order, prefetch
 
 MAX_WHOLE_BYTES = 250 * 10**6  # so that it fits in a record
 _CHUNK_ITEMS, _CHUNK_BYTES = 16, 2**22

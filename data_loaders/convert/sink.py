@@ -14,7 +14,7 @@ import numpy as np
 from tfglow.data_loaders.dataset import SPLITS
 from tfglow.data_loaders.shards.folder import MANIFEST, STAGING, find_sets, listing, shard_name
 from tfglow.errors import DataError, UsageError, short_list
-from tfglow.files import os_errors, sync
+from tfglow.system.files import os_errors, sync
 
 SKIPPED_FILE = "skipped.txt"
 SHARD_BYTES = 2**26

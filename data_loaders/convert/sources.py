@@ -16,7 +16,7 @@ import numpy as np
 
 from tfglow.data_loaders.convert.file_names import has_picture_suffix
 from tfglow.errors import DataError, TfglowError, short_list
-from tfglow.images import Shape, is_litter, is_picture, walk_files
+from tfglow.images.pictures import Shape, is_litter, is_picture, walk_files
 
 MAX_MEMBER_BYTES = 2**30
 _UNPACKING_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from tfglow.data_loaders.convert.file_names import clean
 from tfglow.errors import DataError, short_list
-from tfglow.files import decode_text
-from tfglow.progress import tell
+from tfglow.system.files import decode_text
+from tfglow.system.progress import tell
 
 MAX_TABLE_BYTES = 2**29
 SAVE_AGAIN = "Save it as CSV in UTF-8, with one row for each picture."

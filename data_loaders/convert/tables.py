@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfglow.config import MAX_CLASSES
+from tfglow.config.settings import MAX_CLASSES
 from tfglow.data_loaders.convert.file_names import (
     clean,
     file_key,
@@ -21,8 +21,8 @@ from tfglow.data_loaders.convert.file_names import (
 )
 from tfglow.data_loaders.convert.table_files import MAX_TABLE_BYTES, SAVE_AGAIN, Row, read_rows
 from tfglow.errors import DataError, short_list
-from tfglow.files import os_errors
-from tfglow.progress import tell
+from tfglow.system.files import os_errors
+from tfglow.system.progress import tell
 
 _SAMPLE_ROWS = 200
 _FILE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imageid", "imagename", "img", "id", "name")

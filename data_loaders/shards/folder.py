@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tfglow.config import MAX_CLASSES
+from tfglow.config.settings import MAX_CLASSES
+from tfglow.config.units import TYPES, Units, parse_range, spell_range
 from tfglow.data_loaders.shards.reader import ShardError, ShardFile
 from tfglow.data_loaders.shards.records import N_ATTRIBUTES
 from tfglow.errors import MAX_NAMED, DataError, short_list
-from tfglow.files import format_header, has_format, os_errors, with_retries
-from tfglow.images import Shape, is_litter
-from tfglow.units import TYPES, Units, parse_range, spell_range
+from tfglow.images.pictures import Shape, is_litter
+from tfglow.system.files import format_header, has_format, os_errors, with_retries
 
 PATTERN = "{split}/{split}-rRR-s-IIII-of-NNNN.tfrecords"
 _NAME = re.compile(r"(train|validation|test|spare)-r(\d\d)-s-(\d{4,6})-of-(\d{4,6})\.tfrecords", re.ASCII)

@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from tfglow.communicator import Communicator, Phase, share
 from tfglow.data_loaders import cache
 from tfglow.data_loaders.shards.folder import ShardSet
 from tfglow.data_loaders.shards.reader import map_shards
 from tfglow.errors import SAME_DATA_FIX, DataError, short_list
-from tfglow.progress import Progress
+from tfglow.system.communicator import Communicator, Phase, share
+from tfglow.system.progress import Progress
 
 
 def index_shards(shards: ShardSet, comm: Communicator, threads: int) -> list[np.ndarray]:

@@ -17,10 +17,10 @@ import numpy as np
 from tfglow.data_loaders import augment, cache, held_out
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.records import FOOTER, FRAME_BYTES, HEADER, N_ATTRIBUTES, BadRecord, Record
-from tfglow.data_loaders.threads import prefetch
 from tfglow.errors import MAX_NAMED, DataError
-from tfglow.files import os_errors, with_retries
-from tfglow.images import Shape, fit_images
+from tfglow.images.pictures import Shape, fit_images
+from tfglow.system.files import os_errors, with_retries
+from tfglow.system.threads import prefetch
 
 T = TypeVar("T")
 

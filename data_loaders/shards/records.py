@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from tfglow.units import TYPES
+from tfglow.config.units import TYPES
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")

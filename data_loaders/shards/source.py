@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tfglow.communicator import Communicator, Phase
-from tfglow.config import Size
+from tfglow.config.problems import Loader
+from tfglow.config.settings import Size
+from tfglow.config.units import PICTURES, Units, parse_range
 from tfglow.data_loaders import cache, held_out
 from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, DataSettings, Source, data_homes, typical_shape
 from tfglow.data_loaders.shards import folder
@@ -19,9 +20,8 @@ from tfglow.data_loaders.shards.index import index_shards
 from tfglow.data_loaders.shards.reader import ShardFile, ShardSplit, map_shards
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Split
 from tfglow.errors import DataError, short_list
-from tfglow.images import Shape, with_channels
-from tfglow.problems import Loader
-from tfglow.units import PICTURES, Units, parse_range
+from tfglow.images.pictures import Shape, with_channels
+from tfglow.system.communicator import Communicator, Phase
 
 LABEL_SAMPLE = 2000  # images read before shards are taken to have no labels
 

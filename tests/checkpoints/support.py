@@ -8,8 +8,8 @@ import numpy as np
 
 from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.checkpoint import GROUPS
-from tfglow.communicator import SingleProcess
-from tfglow.config import Schedule, Settings, Size
+from tfglow.config.settings import Schedule, Settings, Size
+from tfglow.system.communicator import SingleProcess
 from tfglow.training.run import Run
 
 SETTINGS = Settings(problem="synthetic", image_size=Size(8, 8), channels=3, n_levels=1, anchor_size=8)

@@ -10,8 +10,8 @@ import pytest
 from tests.support import ROOT
 from tfglow.checkpoints import lock
 from tfglow.checkpoints.lock import FolderLock
-from tfglow.communicator import SingleProcess
 from tfglow.errors import CheckpointError
+from tfglow.system.communicator import SingleProcess
 
 HOLD = """
 import pathlib, sys

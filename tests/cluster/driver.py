@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 from tfglow.cluster import Job
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_STOPPED, DivergedError
+from tfglow.system.communicator import Phase
 
 
 def bug(world):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from tfglow import host
+from tfglow.system import host
 
 GIB = 2**30
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.cluster import nvml
 from tfglow.cluster import Job
-from tfglow.runtime import claim_process, start_tensorflow
+from tfglow.engine.runtime import claim_process, start_tensorflow
 
 claim_process()
 with Job() as job:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.test_host import files
+from tests.system.test_host import files
 from tfglow.cluster import defaults, network
 from tfglow.cluster.network import MPI_EXCLUDE, MPI_INCLUDE, NCCL_INTERFACES, Interface
 

@@ -10,9 +10,9 @@ from tests.cluster.jobs import TFGLOW
 from tests.cluster.nvml import GIB, card, seen
 from tests.support import GOLDEN
 from tests.tools.test_doctor_hardware import two_gpus_under_a_switch, write
-from tfglow import host
 from tfglow.cluster import cuda, devices
 from tfglow.errors import ClusterError, TfglowError, UsageError
+from tfglow.system import host
 from tfglow.tools.doctor import hardware
 
 LOST = card(1, error=pynvml.NVML_ERROR_GPU_IS_LOST)

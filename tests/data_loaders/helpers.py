@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import pytest
 
 from tfglow import cli
+from tfglow.config.flags import parse_settings
 from tfglow.data_loaders import check_data, open_data
 from tfglow.data_loaders.shards.reader import ShardFile
 from tfglow.errors import TfglowError
-from tfglow.flags import parse_settings
 
 
 def opened(problem, *flags):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.data_loaders.shards import numbered_images
-from tfglow.problems import PROBLEMS
+from tfglow.config.problems import PROBLEMS
 
 DEBIAN_FASHION_MNIST = Path(PROBLEMS["fashion_mnist"].system_folder)
 MNIST_TRAIN, MNIST_TEST = numbered_images(30, (28, 28, 1)), numbered_images(10, (28, 28, 1), first=30)

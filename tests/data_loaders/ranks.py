@@ -6,9 +6,9 @@ import sys
 from tests.support import run_python
 from tfglow.cluster import Job
 from tfglow.cluster.mpi import find_placement
-from tfglow.communicator import share
+from tfglow.config.flags import parse_settings
 from tfglow.data_loaders import cache, check_data, open_data
-from tfglow.flags import parse_settings
+from tfglow.system.communicator import share
 
 BATCH = 11
 

@@ -11,15 +11,15 @@ from PIL import Image
 from tests.data_loaders.helpers import convert, custom, opened, refusal, whole
 from tests.data_loaders.originals import write_mnist
 from tests.data_loaders.shards import numbered_images, numbers_of, write_split
-from tfglow.communicator import SingleProcess
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import held_out, open_data, open_split
 from tfglow.data_loaders.dataset import Dataset
 from tfglow.data_loaders.in_memory import ArrayData
 from tfglow.data_loaders.loading import open_source
 from tfglow.data_loaders.splits import ArraySplit
-from tfglow.images import write_picture
-from tfglow.runtime import cache_dir
+from tfglow.engine.runtime import cache_dir
+from tfglow.images.pictures import write_picture
+from tfglow.system.communicator import SingleProcess
 
 pytestmark = pytest.mark.quick
 IMAGES = numbered_images(300)

@@ -6,10 +6,10 @@ import pytest
 from tests.data_loaders.helpers import opened, refusal
 from tests.data_loaders.originals import write_cifar, write_mnist
 from tests.data_loaders.shards import write_shards
-from tfglow.config import Settings
+from tfglow.config.problems import PROBLEMS, mnist_like, sharded
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import classic, open_data, problem_in
-from tfglow.images import write_picture
-from tfglow.problems import PROBLEMS, mnist_like, sharded
+from tfglow.images.pictures import write_picture
 
 pytestmark = pytest.mark.quick
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.data_loaders.helpers import custom, opened
 from tests.data_loaders.shards import numbers_of, write_shards
-from tfglow.communicator import share
 from tfglow.data_loaders import order
+from tfglow.system.communicator import share
 
 pytestmark = pytest.mark.quick
 

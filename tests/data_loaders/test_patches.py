@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tfglow.communicator import SingleProcess
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import open_data
 from tfglow.data_loaders.loading import own_shape
 from tfglow.errors import DataError, UsageError
-from tfglow.images import write_picture
+from tfglow.images.pictures import write_picture
+from tfglow.system.communicator import SingleProcess
 
 pytestmark = pytest.mark.quick
 

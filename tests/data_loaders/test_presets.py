@@ -12,7 +12,7 @@ from tests.data_loaders.originals import write_cifar
 from tests.data_loaders.ranks import open_on_ranks
 from tests.data_loaders.shards import photographs, write_split
 from tests.support import read_lines, run_train
-from tfglow.presets import PRESETS
+from tfglow.config.presets import PRESETS
 
 pytestmark = pytest.mark.mpi
 

@@ -15,7 +15,7 @@ from tests.data_loaders.ranks import open_on_ranks
 from tests.data_loaders.shards import numbers_of
 from tests.support import run_python
 from tfglow.data_loaders import tfds
-from tfglow.images import write_picture
+from tfglow.images.pictures import write_picture
 
 # TFDS knows the checksums and the counts of the full files.
 ACCEPT_SMALL_FILES = """

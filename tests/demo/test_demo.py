@@ -30,7 +30,7 @@ from tests.inference.models import command, make_fragile_model, make_model, rand
 from tfglow.demo.actions import MAX_UPLOAD_MB, Actions
 from tfglow.demo.server import MAX_REQUEST_BYTES, Server
 from tfglow.errors import UsageError
-from tfglow.images import grid
+from tfglow.images.pictures import grid
 from tfglow.inference import OverflowWarning
 from tfglow.inference.detection import overlay
 

@@ -7,9 +7,9 @@ from PIL import Image
 
 from tfglow import cli
 from tfglow.checkpoints import StoredModel, read_model, write_weights
-from tfglow.config import Schedule, Settings
-from tfglow.images import write_picture
-from tfglow.runtime import start_tensorflow
+from tfglow.config.settings import Schedule, Settings
+from tfglow.engine.runtime import start_tensorflow
+from tfglow.images.pictures import write_picture
 
 SHAPE = (8, 8, 3)
 SMALL = dict(problem="synthetic", image_size=8, channels=3, n_levels=1, depth=2, width=8, flow_coupling=1)

@@ -12,7 +12,7 @@ from tests.data_loaders.shards import write_split
 from tests.inference.models import command, make_model, pixels, random_images, write_folder
 from tests.support import GOLDEN
 from tfglow.errors import DataError, UsageError
-from tfglow.images import grid
+from tfglow.images.pictures import grid
 from tfglow.inference import Attributes
 
 IMAGES = np.concatenate([random_images(4, low=40, high=80), random_images(3, low=140, high=180)])

@@ -12,13 +12,13 @@ import tfglow
 from tests.data_loaders.shards import write_shards
 from tests.inference.models import make_model, random_images, write_folder
 from tests.support import TINY, run_tfglow, run_train
-from tfglow.communicator import SingleProcess
-from tfglow.config import Settings, Size
+from tfglow.config.settings import Settings, Size
 from tfglow.data_loaders import open_data
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.errors import DataError, UsageError
 from tfglow.inference import write_inference_arrays
 from tfglow.inference.evaluation import data_settings
+from tfglow.system.communicator import SingleProcess
 
 
 def test_the_figure_is_the_mean_over_the_split_with_its_standard_error(conditional):

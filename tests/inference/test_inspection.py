@@ -15,10 +15,10 @@ from tests.model.test_later_layers import EVERYTHING
 from tests.model.test_layers import noise, perturbed
 from tests.support import read_lines, run_train
 from tfglow import tfops
+from tfglow.engine.local_terms import local_terms
 from tfglow.errors import DataError, UsageError
+from tfglow.images.tiles import Tiling
 from tfglow.inference import detection, similar_patches
-from tfglow.local_terms import local_terms
-from tfglow.tiles import Tiling
 
 
 def stripes(count, seed, shape=(40, 56)):

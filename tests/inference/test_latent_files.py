@@ -16,7 +16,7 @@ import tfglow
 from tests.inference.models import command, make_model, pixels, random_images, write_folder
 from tests.support import GOLDEN
 from tfglow.errors import DataError, UsageError
-from tfglow.images import grid
+from tfglow.images.pictures import grid
 from tfglow.inference import Attributes, RoundTripError
 from tfglow.inference.latent_files import LatentFile, check_model, start_array, write_latents
 from tfglow.inference.pictures import PictureFiles

@@ -14,14 +14,14 @@ from PIL import Image
 import tfglow
 from tests.inference.models import SHAPE, make_model, random_images, write_folder
 from tests.support import run_python
-from tfglow import host
 from tfglow.checkpoints import read_model
-from tfglow.communicator import SingleProcess
 from tfglow.data_loaders import open_data
 from tfglow.errors import DataError, UsageError
-from tfglow.images import read_picture
+from tfglow.images.pictures import read_picture
 from tfglow.inference import Attributes, LoadedGlow, RoundTripError, write_inference_arrays
 from tfglow.inference.flow import importance_weighted
+from tfglow.system import host
+from tfglow.system.communicator import SingleProcess
 
 IMAGES = random_images(11)
 COMMANDS = "sample encode decode interpolate attributes manipulate score evaluate export demo"

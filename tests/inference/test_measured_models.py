@@ -11,9 +11,9 @@ import tfglow
 from tests.inference.models import command, make_model, pixels, random_images
 from tests.support import run_train
 from tfglow import tfops
+from tfglow.config.units import Units
 from tfglow.demo.actions import Actions
 from tfglow.errors import DataError, UsageError
-from tfglow.units import Units
 
 RANDOM = np.random.default_rng(0)
 SLICES = RANDOM.integers(-1000, 3001, (12, 8, 8)).astype(np.int16)

@@ -6,12 +6,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tfglow
 from tests.inference.models import command, make_fragile_model, pixels, random_images, write_folder
-from tfglow.communicator import SingleProcess
+from tfglow.engine.runner import Runner, standard_normal_rows
 from tfglow.errors import UsageError
-from tfglow.images import grid
+from tfglow.images.pictures import grid
 from tfglow.inference import Attributes, OverflowWarning
 from tfglow.inference.latent_files import describe_model
-from tfglow.runner import Runner, standard_normal_rows
+from tfglow.system.communicator import SingleProcess
 from tfglow.training.evaluation import sample_grids
 
 LATENTS = standard_normal_rows([[index, 0] for index in range(70)], 192)  # those of seed 0

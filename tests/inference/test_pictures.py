@@ -11,7 +11,7 @@ from tests.inference.models import command, make_model, pixels, random_images, w
 from tfglow.checkpoints import read_model
 from tfglow.checkpoints.arrays import checksum
 from tfglow.errors import DataError, UsageError
-from tfglow.images import grid
+from tfglow.images.pictures import grid
 
 
 def test_a_grid_and_single_files_hold_the_same_samples(conditional_model, conditional, here):

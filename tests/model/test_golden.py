@@ -8,9 +8,10 @@ import tensorflow as tf
 
 import tfglow
 from tests.support import GOLDEN
-from tfglow import tfops, weights
+from tfglow import tfops
 from tfglow.data_loaders import Batch
-from tfglow.runtime import exact_float32
+from tfglow.engine import weights
+from tfglow.engine.runtime import exact_float32
 from tfglow.training.optimizer import Optimizer, UpdateRule
 from tfglow.training.plan import Plan
 from tfglow.training.step import Step

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 import tfglow
 from tests.model.test_layers import assert_is_a_flow, first_step, flat, noise, perturbed
-from tfglow import later_layers, tfops
-from tfglow.config import Permutation
+from tfglow import tfops
+from tfglow.config.settings import Permutation
+from tfglow.layers import later_layers
 
 EVERYTHING = dict(
     logit=0.01, scale_bound=2.0, components=3, residual_blocks=2, noise_depth=2, n_classes=3, class_channels=2

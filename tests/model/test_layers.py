@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config import ModelConfig, Permutation
+from tfglow.config.settings import ModelConfig, Permutation
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.model import Glow
 

@@ -10,7 +10,7 @@ import yaml
 
 from tests.cluster.matrix import NO_HOSTS
 from tests.support import ROOT
-from tfglow.flags import parse_flags
+from tfglow.config.flags import parse_flags
 
 FOLDER = ROOT / "scripts/kubeflow"
 SPEC = yaml.safe_load((FOLDER / "mpijob.yaml").read_text())["spec"]

@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from tests.cluster.nvml import GIB, card
-from tfglow import host
+from tfglow.system import host
 from tfglow.tools.doctor import hardware, ranks
 
 pytestmark = pytest.mark.quick

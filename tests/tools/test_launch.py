@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from tests.cluster.jobs import DRIVER, TFGLOW, wait_for
-from tfglow import cli, host
+from tfglow import cli
 from tfglow.cluster.network import Interface
 from tfglow.errors import UsageError
+from tfglow.system import host
 from tfglow.tools import mpiexec
 from tfglow.tools.mpiexec import MPICH, OPEN_MPI, Mpiexec
 

@@ -1,3 +1,3 @@
-from tfglow.runtime import start_tensorflow
+from tfglow.engine.runtime import start_tensorflow
 
 start_tensorflow()

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support import TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
-from tfglow.config import Schedule, Settings
-from tfglow.flags import as_command_line, parse_settings
-from tfglow.images import write_picture
-from tfglow.resolver import Origin, resolve
+from tfglow.config.flags import as_command_line, parse_settings
+from tfglow.config.resolver import Origin, resolve
+from tfglow.config.settings import Schedule, Settings
+from tfglow.images.pictures import write_picture
 from tfglow.training import auto
 
 CPU, GPUS = auto.Devices(1, 2, False), auto.Devices(8, 4, True)

@@ -13,7 +13,8 @@ from tests.support import TINY, run_python
 # Runs train.py with one method failing at its nth call.
 FAILING = """
 import itertools, sys
-from tfglow import runtime, train
+from tfglow.engine import runtime
+from tfglow import train
 runtime.start_tensorflow()
 from tfglow.training import learner, step
 def fail(owner, name, nth, error):

@@ -10,7 +10,7 @@ import pytest
 import tfglow
 from tests.support import read_lines, run_python, run_train
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.images import write_picture
+from tfglow.images.pictures import write_picture
 from tfglow.train import Training
 
 LABELS = np.arange(60) % 2

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from tests.support import GOLDEN, TINY, run_python, run_train
-from tfglow.config import ModelConfig, Schedule, Settings
+from tfglow.config.flags import as_command_line, ignored_flags, parse_flags, parse_settings
+from tfglow.config.presets import PRESETS
+from tfglow.config.settings import ModelConfig, Schedule, Settings
 from tfglow.errors import UsageError
-from tfglow.flags import as_command_line, ignored_flags, parse_flags, parse_settings
-from tfglow.presets import PRESETS
 
 pytestmark = pytest.mark.quick
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfglow.config import Schedule, Settings
+from tfglow.config.settings import Schedule, Settings
 from tfglow.training.optimizer import Optimizer, UpdateRule
 
 pytestmark = pytest.mark.quick

@@ -1,7 +1,7 @@
 import pytest
 
 from tfglow.cluster.defaults import for_cpu_steps
-from tfglow.flags import parse_settings
+from tfglow.config.flags import parse_settings
 from tfglow.training.evaluation import default_side
 from tfglow.training.plan import GIB, cpu_step_seconds, forward_flops, make_plan, streams_of_job
 

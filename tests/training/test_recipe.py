@@ -7,10 +7,10 @@ import pytest
 
 from tests.support import ROOT, TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
-from tfglow.config import Settings
+from tfglow.config.flags import ignored_flags, parse_flags, parse_settings
+from tfglow.config.resolver import Origin, settings_of
+from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.flags import ignored_flags, parse_flags, parse_settings
-from tfglow.resolver import Origin, settings_of
 from tfglow.training.stored_settings import model_flags, require_fit
 
 EVERY_OPTION = [

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tests.checkpoints.support import snapshot
-from tfglow.communicator import SingleProcess
+from tfglow.config.flags import parse_flags
 from tfglow.errors import CheckpointError, DataError
-from tfglow.flags import parse_flags
-from tfglow.images import write_picture
+from tfglow.images.pictures import write_picture
+from tfglow.system.communicator import SingleProcess
 from tfglow.training.run import Run
 from tfglow.training.stored_settings import find_stored
 

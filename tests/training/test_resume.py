@@ -11,8 +11,8 @@ import pytest
 from tests.checkpoints.support import assert_same_arrays, contents, flip_byte, job, kept, snapshot, trained
 from tests.support import GOLDEN
 from tfglow.checkpoints import read_model
-from tfglow.communicator import SingleProcess
 from tfglow.errors import CheckpointError
+from tfglow.system.communicator import SingleProcess
 
 pytestmark = pytest.mark.quick
 

@@ -93,7 +93,8 @@ def test_adam2_takes_the_mean_of_each_ranks_squared_gradient(tmp_path):
     import tensorflow as tf
     from safetensors.numpy import load_file
 
-    from tfglow import tfops, weights
+    from tfglow import tfops
+    from tfglow.engine import weights
 
     # The first step's rate is 0, so the saved weights are those that gave the gradient.
     trained(tmp_path, *TINY, "--optimizer", "adam2", "--global_batch", "5", "--max_steps", "1", ranks=2)

@@ -10,11 +10,11 @@ import pytest
 from tests.support import GOLDEN, read_lines, run_tfglow, run_train
 from tfglow.checkpoints import read_model
 from tfglow.checkpoints.reading import read_settings
-from tfglow.config import Settings
+from tfglow.config.flags import parse_flags, parse_settings
+from tfglow.config.resolver import Origin
+from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.flags import parse_flags, parse_settings
-from tfglow.images import write_picture
-from tfglow.resolver import Origin
+from tfglow.images.pictures import write_picture
 from tfglow.training.stored_settings import find_stored, model_flags, require_fit
 
 TOML = """\

@@ -1,8 +1,8 @@
 import pytest
 
-from tfglow.config import Schedule
+from tfglow.config.flags import parse_settings
+from tfglow.config.settings import Schedule
 from tfglow.errors import UsageError
-from tfglow.flags import parse_settings
 from tfglow.training.metrics import Metrics
 from tfglow.training.timetable import Timetable, require_an_end, require_repeatable
 

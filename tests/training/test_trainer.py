@@ -4,8 +4,8 @@ import tensorflow as tf
 
 import tfglow
 from tests.support import GOLDEN
+from tfglow.engine.graphs import Program
 from tfglow.errors import UsageError
-from tfglow.graphs import Program
 
 
 def test_fine_tuning_changes_the_loaded_model_in_place():

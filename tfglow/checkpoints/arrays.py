@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.files import os_errors
-from tfglow.host import require_memory
+from tfglow.system.files import os_errors
+from tfglow.system.host import require_memory
 
 SYNC_BYTES = 128 * 2**20  # bounds the last fsync, during which no progress can be seen
 _DTYPES = {"float64": "F64", "int64": "I64", "float32": "F32", "int32": "I32"}

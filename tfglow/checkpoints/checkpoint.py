@@ -24,12 +24,12 @@ from tfglow.checkpoints.arrays import (
     read_metadata,
     write_arrays,
 )
-from tfglow.config import Schedule, Scope, Settings
+from tfglow.config.problems import Loader, get_problem
+from tfglow.config.settings import Schedule, Scope, Settings
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.files import atomic_file, format_header, has_format, os_errors, sync
-from tfglow.problems import Loader, get_problem
-from tfglow.progress import tell
 from tfglow.ranges import check_number, check_whole
+from tfglow.system.files import atomic_file, format_header, has_format, os_errors, sync
+from tfglow.system.progress import tell
 
 Manifest = dict[str, Any]
 

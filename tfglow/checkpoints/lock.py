@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tfglow.communicator import Communicator
 from tfglow.errors import CheckpointError
-from tfglow.host import kernel_id
+from tfglow.system.communicator import Communicator
+from tfglow.system.host import kernel_id
 
 NAME = ".tfglow.lock"
 GRACE_SECONDS = 10.0  # the processes of a job that was killed just now take a while to go

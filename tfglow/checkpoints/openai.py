@@ -12,13 +12,13 @@ from typing import Any
 
 from tfglow.checkpoints.arrays import Arrays, DamagedError, OnProgress
 from tfglow.checkpoints.checkpoint import MAX_COUNT, StoredModel, settings_file
-from tfglow.config import Schedule, Settings
+from tfglow.config.problems import get_problem
+from tfglow.config.settings import Schedule, Settings
+from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.files import decode_text
-from tfglow.problems import get_problem
-from tfglow.progress import tell
 from tfglow.ranges import check_whole
-from tfglow.runtime import start_tensorflow
+from tfglow.system.files import decode_text
+from tfglow.system.progress import tell
 
 AVERAGE = "/ExponentialMovingAverage"
 FIRST_WEIGHT = "model/0/0/actnorm_center/b"

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tfglow.config import ModelConfig, Permutation
+from tfglow.config.settings import ModelConfig, Permutation
+from tfglow.engine.runtime import exact_float32, start_tensorflow
 from tfglow.errors import CheckpointError
-from tfglow.runtime import exact_float32, start_tensorflow
 
 Probe = dict[str, Any]
 
@@ -53,7 +53,8 @@ def _output(config: ModelConfig, height: int, width: int) -> np.ndarray:
     start_tensorflow()
     import tensorflow as tf
 
-    from tfglow import model, tfops, weights
+    from tfglow import model, tfops
+    from tfglow.engine import weights
 
     channels = config.level_shapes()[-1][2]
     one_step = dataclasses.replace(config, depth=1, permutation=Permutation.REVERSE)

@@ -17,10 +17,10 @@ from tfglow.checkpoints.checkpoint import (
     settings_file,
 )
 from tfglow.checkpoints.store import Found, Store
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, short_list
-from tfglow.files import os_errors
-from tfglow.progress import tell
+from tfglow.system.files import os_errors
+from tfglow.system.progress import tell
 
 HARMLESS_WEIGHTS = 2**26  # a model of this size is quickly built, and then each misfit is named
 PARTS_OF_A_MODEL = (MANIFEST, "config.json", "checkpoint", *openai.SETTINGS_FILES)

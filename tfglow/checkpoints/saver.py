@@ -15,8 +15,8 @@ from tfglow.checkpoints.checkpoint import Snapshot, make_manifest
 from tfglow.checkpoints.lock import FolderLock
 from tfglow.checkpoints.store import BEST, Found, Store, is_good, step_name
 from tfglow.errors import CheckpointError, ClusterError, DivergedError
-from tfglow.files import os_errors
-from tfglow.progress import duration
+from tfglow.system.files import os_errors
+from tfglow.system.progress import duration
 
 STALL_SECONDS = 300.0
 LONGEST_COUNTED_GAP = 60.0  # a suspended job has not been waiting for its storage

@@ -14,7 +14,7 @@ from tfglow.checkpoints import checkpoint
 from tfglow.checkpoints.arrays import DamagedError, OnProgress
 from tfglow.checkpoints.checkpoint import GROUPS, MANIFEST, Manifest, Snapshot
 from tfglow.errors import CheckpointError
-from tfglow.files import PARTIAL, sync, unused_path
+from tfglow.system.files import PARTIAL, sync, unused_path
 
 BEST = "best"
 UNCONFIRMED = "unconfirmed"  # an empty file, there until a finite loss has followed the checkpoint

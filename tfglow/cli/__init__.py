@@ -26,7 +26,7 @@ EXIT_BROKEN_PIPE = 141
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
-    from tfglow.flags import Parser
+    from tfglow.config.flags import Parser
 
     parser = Parser(prog=f"tfglow {name}", description=COMMANDS[name])
     _module(name).add_arguments(parser)
@@ -53,7 +53,7 @@ def run(argv: Sequence[str]) -> int:
 def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a Ctrl-C waits until the imports are done
     from tfglow.cluster import exit_with
-    from tfglow.runtime import claim_process
+    from tfglow.engine.runtime import claim_process
 
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
         _module(sys.argv[1])

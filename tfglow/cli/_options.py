@@ -12,7 +12,8 @@ import numpy as np
 from tfglow.checkpoints import read_model
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.errors import UsageError, short_list
-from tfglow.images import FITS, Shape
+from tfglow.images.pictures import FITS, Shape
+from tfglow.images.tiles import TILE
 from tfglow.inference import LoadedGlow
 from tfglow.inference.editing import Attributes
 from tfglow.inference.flow import Flow, start_tensorflow_for
@@ -20,9 +21,8 @@ from tfglow.inference.framing import ALL_FITS, COVER
 from tfglow.inference.inputs import MAX_BATCH_SIZE, MAX_DRAWS, index_of
 from tfglow.inference.latent_files import check_model
 from tfglow.inference.pictures import PictureOutput
-from tfglow.progress import tell, warn_unused
 from tfglow.ranges import number, whole
-from tfglow.tiles import TILE
+from tfglow.system.progress import tell, warn_unused
 
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace

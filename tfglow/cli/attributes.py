@@ -7,18 +7,18 @@ from itertools import compress
 import numpy as np
 
 from tfglow.cli import _options as options
-from tfglow.communicator import SingleProcess
-from tfglow.config import MAX_CLASSES
+from tfglow.config.settings import MAX_CLASSES
 from tfglow.data_loaders import held_out, open_split
 from tfglow.data_loaders.convert.tables import read_table
 from tfglow.errors import DataError, UsageError, short_list
-from tfglow.files import check_output_file, strict_json
 from tfglow.inference import Attributes, LoadedGlow
 from tfglow.inference.editing import LabelledBatches, attribute_class, find_attributes
 from tfglow.inference.evaluation import data_settings, first_n, rank_batches
 from tfglow.inference.inputs import index_of
 from tfglow.inference.pictures import PictureFiles
-from tfglow.progress import tell, warn_unused
+from tfglow.system.communicator import SingleProcess
+from tfglow.system.files import check_output_file, strict_json
+from tfglow.system.progress import tell, warn_unused
 
 # Flags that mean something only beside one of these
 BELONGS_TO = {

@@ -8,9 +8,9 @@ from contextlib import closing
 from typing import Any
 
 from tfglow import train
-from tfglow.flags import add_training_flags, resolve_arguments
+from tfglow.config.flags import add_training_flags, resolve_arguments
+from tfglow.config.resolver import Origin, Resolved
 from tfglow.ranges import whole
-from tfglow.resolver import Origin, Resolved
 from tfglow.training.run import Run
 
 REPORT = """\

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfglow.cli import _options as options
-from tfglow.files import check_output_file, strict_json
 from tfglow.inference.classes import class_shares, classify
 from tfglow.inference.pictures import PictureFiles
 from tfglow.inference.scoring import as_text, as_word, write_table
-from tfglow.progress import tell
 from tfglow.ranges import number
+from tfglow.system.files import check_output_file, strict_json
+from tfglow.system.progress import tell
 
 
 def add_arguments(parser: options.Parser) -> None:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 
-from tfglow.communicator import SingleProcess
-from tfglow.config import MAX_CHANNELS, READINGS, Settings, Size
+from tfglow.config.problems import TFDS_PREFIX
+from tfglow.config.settings import MAX_CHANNELS, READINGS, Settings, Size
+from tfglow.config.units import MAX_BITS, parse_range
 from tfglow.data_loaders import tfds
 from tfglow.data_loaders.convert.folders import CLASS_SOURCES
 from tfglow.data_loaders.convert.layout import Annotations
@@ -17,12 +18,11 @@ from tfglow.data_loaders.convert.pipeline import Report, Transform, Workers, con
 from tfglow.data_loaders.convert.sink import MAX_SHARDS, require_unused
 from tfglow.data_loaders.convert.sources import Pictures, Reading
 from tfglow.errors import UsageError, short_list
-from tfglow.host import usable_cores
-from tfglow.images import FITS, Shape
-from tfglow.problems import TFDS_PREFIX
-from tfglow.progress import tell, warn_unused
+from tfglow.images.pictures import FITS, Shape
 from tfglow.ranges import check_number, check_whole, whole
-from tfglow.units import MAX_BITS, parse_range
+from tfglow.system.communicator import SingleProcess
+from tfglow.system.host import usable_cores
+from tfglow.system.progress import tell, warn_unused
 
 MAX_WORKERS = 1024
 _WAYS = ", ".join(CLASS_SOURCES)

@@ -6,7 +6,7 @@ from tfglow.cli import _options as options
 from tfglow.errors import UsageError
 from tfglow.inference.latent_files import LatentFile, check_model
 from tfglow.inference.pictures import named
-from tfglow.progress import warn_unused
+from tfglow.system.progress import warn_unused
 
 
 def add_arguments(parser: options.Parser) -> None:

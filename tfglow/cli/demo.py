@@ -7,7 +7,7 @@ from contextlib import suppress
 from tfglow.cli import _options as options
 from tfglow.demo.actions import Actions
 from tfglow.demo.server import Server
-from tfglow.progress import tell
+from tfglow.system.progress import tell
 
 
 def add_arguments(parser: options.Parser) -> None:

@@ -9,15 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from tfglow import host
 from tfglow.cluster import Job, World, defaults, devices, network
 from tfglow.cluster.agreement import name_ranks
 from tfglow.cluster.job import versions
 from tfglow.cluster.mpi import Placement
 from tfglow.cluster.watchdog.protocol import MAX_TIMEOUT
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_CLUSTER_FAULT, TfglowError
 from tfglow.ranges import check_number
+from tfglow.system import host
+from tfglow.system.communicator import Phase
 from tfglow.tools.doctor import hardware, ranks, software
 from tfglow.tools.doctor.findings import FAIL, PASS, UNKNOWN, Finding, attempt, failure_of
 

@@ -1,14 +1,14 @@
 """Turn pictures into latents."""
 
 from tfglow.cli import _options as options
-from tfglow.files import check_output_file
-from tfglow.images import FITS
+from tfglow.images.pictures import FITS
+from tfglow.images.tiles import TILE
 from tfglow.inference.flow import in_enough_precision
 from tfglow.inference.framing import EXACT
 from tfglow.inference.latent_files import write_latents
 from tfglow.inference.pictures import PictureFiles
-from tfglow.progress import tell
-from tfglow.tiles import TILE
+from tfglow.system.files import check_output_file
+from tfglow.system.progress import tell
 
 
 def add_arguments(parser: options.Parser) -> None:

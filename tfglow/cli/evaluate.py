@@ -4,12 +4,12 @@ import dataclasses
 
 from tfglow.cli import _options as options
 from tfglow.cluster import Job, devices
-from tfglow.communicator import Phase
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import check_data, open_split
-from tfglow.files import strict_json
 from tfglow.inference.evaluation import data_settings, evaluate, read_on_rank_0
 from tfglow.inference.flow import Flow
+from tfglow.system.communicator import Phase
+from tfglow.system.files import strict_json
 
 SAME_ON_ALL_RANKS = ("ema", "problem", "category", "split", "n", "draws", "device")
 

@@ -3,7 +3,7 @@
 from tfglow.checkpoints import read_model
 from tfglow.cli import _options as options
 from tfglow.inference.exporting import WRITERS, checked_target
-from tfglow.progress import tell
+from tfglow.system.progress import tell
 
 
 def add_arguments(parser: options.Parser) -> None:

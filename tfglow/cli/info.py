@@ -8,20 +8,20 @@ from tfglow.checkpoints import read_model
 from tfglow.checkpoints.checkpoint import MANIFEST, ema_is_better, read_checkpoint
 from tfglow.checkpoints.store import Store
 from tfglow.cli import _options as options
-from tfglow.communicator import SingleProcess
-from tfglow.config import Flags, Scope, Settings
+from tfglow.config.flags import as_command_line
+from tfglow.config.resolver import Origin
+from tfglow.config.settings import Flags, Scope, Settings
+from tfglow.config.units import PICTURES, Units
 from tfglow.data_loaders.dataset import SPLITS
 from tfglow.data_loaders.shards.folder import find_sets, listing, read_manifest
 from tfglow.data_loaders.shards.index import index_shards
 from tfglow.errors import UsageError, short_list
-from tfglow.files import strict_json
-from tfglow.flags import as_command_line
-from tfglow.images import walk_pictures
-from tfglow.progress import tell
-from tfglow.resolver import Origin
+from tfglow.images.pictures import walk_pictures
+from tfglow.system.communicator import SingleProcess
+from tfglow.system.files import strict_json
+from tfglow.system.progress import tell
 from tfglow.training.logs import STEPS, VALIDATIONS, read_records
 from tfglow.training.run import read_config, stored_flags, stored_origins
-from tfglow.units import PICTURES, Units
 
 Facts = dict[str, Any]
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tfglow.errors import UsageError
-from tfglow.progress import tell
+from tfglow.system.progress import tell
 from tfglow.tools.horovod_build.install import check, install
 from tfglow.tools.horovod_build.source import ARCHIVE
 

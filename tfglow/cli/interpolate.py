@@ -8,7 +8,7 @@ from tfglow.inference import LoadedGlow, editing
 from tfglow.inference.faults import naming
 from tfglow.inference.inputs import MAX_STEPS
 from tfglow.inference.pictures import DEFAULT_FPS, MAX_FPS, PictureFiles, PictureOutput, named
-from tfglow.progress import tell, warn_unused
+from tfglow.system.progress import tell, warn_unused
 
 
 def add_arguments(parser: options.Parser) -> None:

@@ -11,15 +11,15 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tfglow import host
 from tfglow.cluster import network
 from tfglow.cluster.mpi import HYDRA, MAX_RANKS, OPEN_MPI, find_placement
 from tfglow.cluster.watchdog.protocol import LAUNCH_TOKEN, MAX_TIMEOUT
-from tfglow.config import Settings
+from tfglow.config.flags import parse_flags
+from tfglow.config.settings import Settings
 from tfglow.errors import UsageError
-from tfglow.flags import parse_flags
-from tfglow.progress import tell
 from tfglow.ranges import check_number, check_whole
+from tfglow.system import host
+from tfglow.system.progress import tell
 from tfglow.tools import mpiexec
 from tfglow.tools.launch import supervise
 

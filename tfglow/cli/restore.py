@@ -6,6 +6,7 @@ import numpy as np
 
 from tfglow.cli import _options as options
 from tfglow.errors import DataError, UsageError
+from tfglow.images.tiles import TILE
 from tfglow.inference import LoadedGlow
 from tfglow.inference.detection import read_mask
 from tfglow.inference.faults import naming
@@ -14,7 +15,6 @@ from tfglow.inference.inputs import MAX_STEPS
 from tfglow.inference.pictures import PictureFiles, PictureOutput, stem
 from tfglow.inference.restoring import STEPS
 from tfglow.ranges import number
-from tfglow.tiles import TILE
 
 
 def add_arguments(parser: options.Parser) -> None:

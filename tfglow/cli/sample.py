@@ -4,7 +4,7 @@ from tfglow.cli import _options as options
 from tfglow.inference.flow import draw_samples
 from tfglow.inference.inputs import MAX_SAMPLES, SAMPLING_PRECISIONS
 from tfglow.inference.pictures import named
-from tfglow.progress import warn_unused
+from tfglow.system.progress import warn_unused
 
 
 def add_arguments(parser: options.Parser) -> None:

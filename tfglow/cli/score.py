@@ -8,15 +8,15 @@ import numpy as np
 
 from tfglow.cli import _options as options
 from tfglow.errors import UsageError
-from tfglow.files import check_output_file, check_output_folder, strict_json
 from tfglow.inference import LoadedGlow, Scores
 from tfglow.inference.detection import find_masks
 from tfglow.inference.framing import Views, frame_means, frame_of, view_batches
 from tfglow.inference.inspection import Inspection
 from tfglow.inference.pictures import PictureFiles, pictures_at
 from tfglow.inference.scoring import CHART_SUFFIXES, write_csv, write_histogram
-from tfglow.progress import tell, warn_unused
 from tfglow.ranges import number
+from tfglow.system.files import check_output_file, check_output_folder, strict_json
+from tfglow.system.progress import tell, warn_unused
 
 FALSE_ALARMS = 0.05
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tfglow.flags import add_training_flags, resolve_arguments
+from tfglow.config.flags import add_training_flags, resolve_arguments
 from tfglow.train import train
 
 

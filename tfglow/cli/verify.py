@@ -7,15 +7,15 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tfglow.data_loaders import prefetch
 from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
 from tfglow.data_loaders.shards.folder import PATTERN, Manifest, ShardSet, find_sets, listing, read_manifest
 from tfglow.data_loaders.shards.reader import ShardError, ShardFile
 from tfglow.data_loaders.shards.records import BadRecord
 from tfglow.errors import ClusterError, DataError, TfglowError, short_list
-from tfglow.images import Shape
-from tfglow.progress import Progress, tell
+from tfglow.images.pictures import Shape
 from tfglow.ranges import whole
+from tfglow.system.progress import Progress, tell
+from tfglow.system.threads import prefetch
 
 _MAX_DEPTH = 4  # mnt/host/NAME/CATEGORY
 _THREADS = 4

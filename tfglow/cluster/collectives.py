@@ -12,14 +12,14 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from tfglow import host
 from tfglow.cluster import cuda, defaults, devices, mpi
 from tfglow.cluster.agreement import RESUME, Failure
 from tfglow.cluster.group import ProcessGroup
 from tfglow.cluster.mpi import INSTALL_HOROVOD
-from tfglow.communicator import Phase
+from tfglow.engine.runtime import lean_import, muted_stderr, start_tensorflow
 from tfglow.errors import EXIT_CLUSTER_FAULT, ClusterError, TfglowError, UsageError
-from tfglow.runtime import lean_import, muted_stderr, start_tensorflow
+from tfglow.system import host
+from tfglow.system.communicator import Phase
 
 NO_NCCL = (
     "this Horovod was built without NCCL, so gradients make a slow trip through host memory. "

@@ -6,12 +6,12 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from tfglow import host
 from tfglow.cluster.devices import FIX_DRIVER, USE_THE_CPU, Device
 from tfglow.cluster.watchdog.client import module_command
+from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import UsageError
-from tfglow.host import Gpu
-from tfglow.runtime import start_tensorflow
+from tfglow.system import host
+from tfglow.system.host import Gpu
 
 # TensorFlow's wheels are built with CUDA 12.5. They hold machine code up to compute capability 8.9, and PTX
 # for 9.0, which only a driver as new as that CUDA can compile. Their LLVM aborts on some later cards.
@@ -83,7 +83,7 @@ def try_kernels() -> None:
     """Run a kernel of each origin: built by nvcc, by MLIR beforehand and on the spot, cuBLAS's and XLA's."""
     import tensorflow as tf
 
-    from tfglow.graphs import Program
+    from tfglow.engine.graphs import Program
 
     matrix = tf.ones([2, 2])
     tf.reduce_sum(tf.cast(tf.exp(matrix @ matrix), tf.float64)).numpy()

@@ -9,9 +9,9 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tfglow import host
 from tfglow.cluster import network
 from tfglow.cluster.network import MPI_EXCLUDE, MPI_INCLUDE, NCCL_INTERFACES, Interface
+from tfglow.system import host
 
 # Horovod's thread wakes this often, and spins until every other rank's has woken too. On a CPU it takes
 # that time from the step; but a step's last allreduce waits half a cycle on average.

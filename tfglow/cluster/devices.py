@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tfglow import host
 from tfglow.cluster.agreement import name_ranks
 from tfglow.cluster.group import ProcessGroup
 from tfglow.errors import ClusterError, UsageError
-from tfglow.host import GIB, Gpu, GpuSurvey
+from tfglow.system import host
+from tfglow.system.host import GIB, Gpu, GpuSurvey
 
 CHOICES = ("auto", "gpu", "cpu")
 EXCLUSIVE_MODES, PROHIBITED_MODE = (1, 3), 2  # nvmlComputeMode_t

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tfglow import host
 from tfglow.cluster import defaults, mpi, network
 from tfglow.cluster.agreement import (
     RESUME,
@@ -20,8 +19,9 @@ from tfglow.cluster.agreement import (
     name_ranks,
 )
 from tfglow.cluster.watchdog.client import WatchdogClient
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_CLUSTER_FAULT, TfglowError
+from tfglow.system import host
+from tfglow.system.communicator import Phase
 
 T = TypeVar("T")
 SECONDS_OF_SPINNING, LONGEST_SLEEP = 0.002, 0.005
@@ -138,7 +138,7 @@ class ProcessGroup:
 
     def say(self, text: str) -> None:
         if self.rank == 0:
-            from tfglow.progress import tell  # tqdm is slow to import, and the watchdog needs none
+            from tfglow.system.progress import tell  # tqdm is slow to import, and the watchdog needs none
 
             tell(text)
 

@@ -11,16 +11,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
-from tfglow import __version__, host
+from tfglow import __version__
 from tfglow.cluster import defaults, mpi, network
 from tfglow.cluster.agreement import Failure, Topics
 from tfglow.cluster.group import RENAME_HOSTS, UNBIND_RANKS
 from tfglow.cluster.watchdog.client import WatchdogClient
 from tfglow.cluster.watchdog.protocol import STARTING_MPI, launch_marker
 from tfglow.cluster.world import World
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_CLUSTER_FAULT, EXIT_INTERRUPTED, TfglowError
 from tfglow.ranges import check_number
+from tfglow.system import host
+from tfglow.system.communicator import Phase
 
 EXIT_BUG = 1
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from tfglow import host
 from tfglow.errors import ClusterError, UsageError
+from tfglow.system import host
 
 OPEN_MPI, HYDRA, SRUN, PMIX = "Open MPI's mpiexec", "MPICH's mpiexec", "srun", "a PMIx launcher"
 MAX_RANKS = 65_536

@@ -18,8 +18,8 @@ from tfglow.cluster.job import Job
 from tfglow.cluster.watchdog.client import WatchdogClient
 from tfglow.cluster.watchdog.protocol import EXIT_SIGNAL, STACK_SIGNAL
 from tfglow.cluster.world import World
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_STOPPED
+from tfglow.system.communicator import Phase
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGCONT, STACK_SIGNAL, EXIT_SIGNAL)
 

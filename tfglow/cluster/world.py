@@ -3,7 +3,7 @@
 from tfglow.cluster import defaults, devices
 from tfglow.cluster.collectives import Collectives, shut_down_horovod
 from tfglow.cluster.group import ProcessGroup
-from tfglow.communicator import Phase
+from tfglow.system.communicator import Phase
 
 
 class World(ProcessGroup):

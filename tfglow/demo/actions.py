@@ -9,8 +9,10 @@ import numpy as np
 from PIL import Image
 
 from tfglow.checkpoints.arrays import checksum
+from tfglow.engine.overflow import Decoded, describe
 from tfglow.errors import UsageError
-from tfglow.images import displayable, grid
+from tfglow.images.pictures import displayable, grid
+from tfglow.images.tiles import TILE
 from tfglow.inference import Attributes, LoadedGlow, editing
 from tfglow.inference.classes import likeliest
 from tfglow.inference.detection import USUAL_THRESHOLD, overlay
@@ -20,9 +22,7 @@ from tfglow.inference.framing import frame_of, without_crop
 from tfglow.inference.inspection import own_map
 from tfglow.inference.pictures import enlarge
 from tfglow.inference.reader import Reader
-from tfglow.overflow import Decoded, describe
 from tfglow.ranges import check_number
-from tfglow.tiles import TILE
 
 MAX_UPLOAD_MB = 25
 MAX_INSPECTED_PIXELS = 2048 * 2048

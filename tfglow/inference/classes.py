@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfglow.errors import DataError, UsageError
+from tfglow.images.tiles import TILE
 from tfglow.inference import inputs
 from tfglow.inference.flow import Flow
 from tfglow.inference.framing import frame_means, view_batches
-from tfglow.tiles import TILE
 
 
 def class_shares(glow: Flow, prior: ArrayLike | None) -> np.ndarray:

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from tfglow import measured
 from tfglow.errors import DataError, short_list
-from tfglow.images import displayable, read_pixels
+from tfglow.images import measured
+from tfglow.images.pictures import displayable, read_pixels
 from tfglow.inference.pictures import pictures_at, stem
-from tfglow.progress import tell
+from tfglow.system.progress import tell
 
 GOOD = "good"  # the folder of the pictures that need no mask
 USUAL_THRESHOLD = 3.0  # what an overlay marks without one from good pictures

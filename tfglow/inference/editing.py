@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfglow.data_loaders.convert.arrays import stored_array
+from tfglow.engine.overflow import Decoded
 from tfglow.errors import DataError, UsageError, short_list
-from tfglow.files import check_output_file
-from tfglow.host import require_memory
 from tfglow.inference import classes, latent_files
 from tfglow.inference.flow import Flow, decode_rows
 from tfglow.inference.inputs import PathName, check_labels, check_path, check_switch, check_type, index_of
 from tfglow.inference.pictures import output_file
-from tfglow.overflow import Decoded
 from tfglow.ranges import check_number, check_whole
+from tfglow.system.files import check_output_file
+from tfglow.system.host import require_memory
 
 LabelledBatches = Iterable[tuple[np.ndarray, np.ndarray]]  # images, and bool `[N, A]` attributes
 

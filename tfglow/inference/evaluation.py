@@ -13,18 +13,19 @@ from typing import IO, Any
 import numpy as np
 
 from tfglow.checkpoints import StoredModel, read_model
-from tfglow.communicator import Communicator, Phase
-from tfglow.config import Settings
-from tfglow.data_loaders import Batch, Dataset, prefetch, problem_in
+from tfglow.config.problems import check_problem
+from tfglow.config.settings import Settings
+from tfglow.data_loaders import Batch, Dataset, problem_in
 from tfglow.errors import DataError, UsageError
-from tfglow.files import os_errors, refuse_to_replace
 from tfglow.inference.faults import RoundTripError, naming
 from tfglow.inference.flow import Flow, in_enough_precision
 from tfglow.inference.inputs import PathName, Precision, check_type, index_of
 from tfglow.inference.latent_files import start_array
 from tfglow.inference.pictures import output_file
-from tfglow.problems import check_problem
-from tfglow.progress import Progress
+from tfglow.system.communicator import Communicator, Phase
+from tfglow.system.files import os_errors, refuse_to_replace
+from tfglow.system.progress import Progress
+from tfglow.system.threads import prefetch
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tfglow import overflow
 from tfglow.checkpoints import probe
 from tfglow.checkpoints.arrays import Arrays
 from tfglow.checkpoints.checkpoint import StoredModel, write_weights
 from tfglow.checkpoints.openai import AVERAGE, STEP_NUMBER
-from tfglow.config import Permutation, Scope, Settings
+from tfglow.config.flags import as_command_line
+from tfglow.config.settings import Permutation, Scope, Settings
+from tfglow.engine import overflow
+from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.files import check_output_file, check_output_folder, os_errors, staged_files
-from tfglow.flags import as_command_line
 from tfglow.inference.inputs import check_choice
-from tfglow.runtime import start_tensorflow
+from tfglow.system.files import check_output_file, check_output_folder, os_errors, staged_files
 
 WEIGHTS_NAME = "weights.safetensors"
 LAYERS_OF_2018 = {"f1/l_1", "f1/l_2", "f1/l_last"}
@@ -57,7 +57,8 @@ def write_savedmodel(folder: Path, stored: StoredModel) -> None:
 def _signatures(glow: Any) -> dict[str, Any]:
     import tensorflow as tf
 
-    from tfglow import runner, tfops
+    from tfglow import tfops
+    from tfglow.engine import runner
 
     shape, n_bits, n_values = glow.config.image_shape, glow.config.n_bits, math.prod(glow.config.image_shape)
     compute = tfops.Compute(factors=glow.factorize())  # as constants
@@ -105,7 +106,7 @@ def _signatures(glow: Any) -> dict[str, Any]:
 
 
 def _decode_without_overflow(decode: Callable[[Any], Any], z: Any) -> tuple[Any, Any]:
-    """Return the images and the scales of `tfglow.overflow.decode`, from a graph."""
+    """Return the images and the scales of `overflow.decode`, from a graph."""
     import tensorflow as tf
 
     def try_next_scale(attempt: Any, images: Any, scales: Any, failed: Any) -> tuple[Any, ...]:
@@ -136,7 +137,7 @@ def write_openai(folder: Path, stored: StoredModel) -> None:
     start_tensorflow()
     import tensorflow as tf
 
-    from tfglow.weights import network_layers
+    from tfglow.engine.weights import network_layers
 
     if (layers := network_layers(stored.weights)) != LAYERS_OF_2018:
         raise UsageError(

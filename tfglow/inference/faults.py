@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfglow import overflow
+from tfglow.config.units import Units, spell_range
+from tfglow.engine import overflow
 from tfglow.errors import TfglowError, UsageError
-from tfglow.units import Units, spell_range
 
 
 class RoundTripError(TfglowError):

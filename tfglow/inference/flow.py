@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfglow import overflow
-from tfglow.anomaly import Calibration
 from tfglow.checkpoints import StoredModel, probe
 from tfglow.checkpoints.arrays import checksum
 from tfglow.cluster import cuda, defaults
-from tfglow.config import BIN_MARGIN, NARROW_WIDTH, ModelConfig
+from tfglow.config.settings import BIN_MARGIN, NARROW_WIDTH, ModelConfig
+from tfglow.engine import overflow
+from tfglow.engine.anomaly import Calibration
+from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import UsageError
-from tfglow.host import require_memory, survey_gpus, usable_cores
 from tfglow.inference import inputs
 from tfglow.inference.faults import RoundTripError, images_of
 from tfglow.inference.inputs import MAX_BATCH_SIZE, MAX_DRAWS, MAX_SAMPLES, Precision
 from tfglow.ranges import check_number, check_whole
-from tfglow.runtime import start_tensorflow
+from tfglow.system.host import require_memory, survey_gpus, usable_cores
 
 if TYPE_CHECKING:
+    from tfglow.engine.runner import Graph, Runner
     from tfglow.model import Glow
-    from tfglow.runner import Graph, Runner
 
 # In pixel levels. Half a level would do here; the rest is room for another machine's rounding.
 ROUND_TRIP_TOLERANCE = 1 / 8
@@ -125,7 +125,7 @@ class Flow:
     @cached_property
     def _on_gpu(self) -> bool:
         start_tensorflow_for(self.config)
-        from tfglow.graphs import on_gpu
+        from tfglow.engine.graphs import on_gpu
 
         return on_gpu()
 
@@ -136,7 +136,7 @@ class Flow:
     @property
     def _sampling_size(self) -> int:
         on_gpu = self._on_gpu  # which starts TensorFlow
-        from tfglow.runner import default_micro_batch
+        from tfglow.engine.runner import default_micro_batch
 
         return default_micro_batch(self.config, on_gpu)
 
@@ -328,8 +328,8 @@ class Flow:
         on_gpu = self._on_gpu  # which starts TensorFlow
         import tensorflow as tf
 
+        from tfglow.engine.runner import Runner
         from tfglow.model import Glow
-        from tfglow.runner import Runner
 
         if on_gpu:
             cuda.require_default_gpu()
@@ -376,7 +376,7 @@ def draw_samples(
     in_turn = np.arange(n) % max(1, glow.config.n_classes)
     classes = glow._classes(in_turn if labels is None else labels, n)
     runner = glow._single  # which starts TensorFlow
-    from tfglow.runner import standard_normal_rows
+    from tfglow.engine.runner import standard_normal_rows
 
     def latents_and_labels(part: range) -> list[np.ndarray]:
         rows = standard_normal_rows([[index, seed] for index in part], glow.n_values)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tfglow.host import require_memory
-from tfglow.images import FITS, Shape, fit_images, resize
-from tfglow.tiles import TILE, Tiling, holds_a_tile
+from tfglow.images.pictures import FITS, Shape, fit_images, resize
+from tfglow.images.tiles import TILE, Tiling, holds_a_tile
+from tfglow.system.host import require_memory
 
 COVER = "cover"
 EXACT = "exact"  # as `tile`, for pictures that must come back as they are: the reader refuses others

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfglow.config import ModelConfig
+from tfglow.config.settings import ModelConfig
+from tfglow.config.units import PICTURES, Units
 from tfglow.errors import UsageError, did_you_mean, short_list
+from tfglow.images.tiles import require_a_tile
 from tfglow.inference.faults import RangeError
-from tfglow.tiles import require_a_tile
-from tfglow.units import PICTURES, Units
 
 MAX_SAMPLES = 10_000_000
 MAX_STEPS = 100_000  # frames of one blend or edit

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tfglow.anomaly import calibration_size
+from tfglow.engine.anomaly import calibration_size
 from tfglow.errors import UsageError
+from tfglow.images.tiles import TILE
 from tfglow.inference import detection
 from tfglow.inference.faults import NotCalibratedError
 from tfglow.inference.framing import at_own_size, frame_of, view_batches, windows, without_crop
 from tfglow.inference.loaded import LoadedGlow
 from tfglow.inference.pictures import PictureFiles, free_name, output_file, stem, write_output_picture
-from tfglow.progress import tell
-from tfglow.tiles import TILE
+from tfglow.system.progress import tell
 
 
 def own_map(picture: np.ndarray, glow: LoadedGlow, label: int | None, fit: str) -> np.ndarray:

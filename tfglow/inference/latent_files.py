@@ -17,16 +17,16 @@ from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
 from tfglow.data_loaders.convert.arrays import stored_array
+from tfglow.engine.overflow import Decoded
 from tfglow.errors import DataError, TfglowError
-from tfglow.files import format_header, has_format, os_errors
-from tfglow.host import require_memory
+from tfglow.images.tiles import Tiling
 from tfglow.inference.faults import naming
 from tfglow.inference.flow import Flow, decode_rows
 from tfglow.inference.framing import view_batches
 from tfglow.inference.inputs import Precision, check_labels
 from tfglow.inference.pictures import PictureFiles, output_file
-from tfglow.overflow import Decoded
-from tfglow.tiles import Tiling
+from tfglow.system.files import format_header, has_format, os_errors
+from tfglow.system.host import require_memory
 
 VERSION = 2  # a file that needs nothing new is written as version 1
 Rows = Iterator[tuple[int, np.ndarray]]  # the rows of z, with their numbers

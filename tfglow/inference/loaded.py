@@ -11,17 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from tfglow.anomaly import Calibration, calibration_size
 from tfglow.checkpoints import StoredModel, probe, read_model
 from tfglow.cluster.mpi import find_placement
-from tfglow.communicator import SingleProcess
-from tfglow.config import MAX_CHANNELS, MAX_SIDE, Schedule, Size
-from tfglow.config_files import require_known
+from tfglow.config.config_files import require_known
+from tfglow.config.presets import AUTO, PRESETS
+from tfglow.config.resolver import default_levels, settings_of
+from tfglow.config.settings import MAX_CHANNELS, MAX_SIDE, Schedule, Size
 from tfglow.data_loaders import Dataset, open_data, open_split
 from tfglow.data_loaders.dataset import CHOICES
+from tfglow.engine.anomaly import Calibration, calibration_size
+from tfglow.engine.overflow import Decoded
 from tfglow.errors import DataError, UsageError
-from tfglow.host import require_memory
-from tfglow.images import FITS, Picture
+from tfglow.images.pictures import FITS, Picture
+from tfglow.images.tiles import TILE, Tiling
 from tfglow.inference import classes, editing, evaluation, exporting, inputs, restoring
 from tfglow.inference.editing import Attributes
 from tfglow.inference.faults import NotCalibratedError, images_of, naming
@@ -32,12 +34,10 @@ from tfglow.inference.latent_files import check_model
 from tfglow.inference.pictures import pictures_at, tell_changes
 from tfglow.inference.reader import Reader
 from tfglow.inference.scoring import Scores, png_bits_per_dim
-from tfglow.overflow import Decoded
-from tfglow.presets import AUTO, PRESETS
-from tfglow.progress import Progress
 from tfglow.ranges import check_number, check_whole
-from tfglow.resolver import default_levels, settings_of
-from tfglow.tiles import TILE, Tiling
+from tfglow.system.communicator import SingleProcess
+from tfglow.system.host import require_memory
+from tfglow.system.progress import Progress
 
 
 class LoadedGlow(Flow):
@@ -62,7 +62,7 @@ class LoadedGlow(Flow):
         the data is held out. `settings` are training flags, and the auto preset chooses the others.
         Returns the history: the records of metrics.jsonl under "train", and of test.txt under "validation".
         """
-        from tfglow.fitting import fit
+        from tfglow.fitting.fit import fit
 
         return fit(self, data, labels, validation, {**self._created_with, **settings}, self._take)
 

@@ -13,12 +13,12 @@ from typing import BinaryIO, Self
 import numpy as np
 from PIL import Image
 
-from tfglow.config import Settings
-from tfglow.data_loaders import prefetch
+from tfglow.config.settings import Settings
+from tfglow.config.units import PICTURES, Units
+from tfglow.engine.overflow import Decoded, describe
 from tfglow.errors import DataError, UsageError, short_list
-from tfglow.files import atomic_file, check_output_file, check_output_folder, os_errors
-from tfglow.host import require_memory, usable_cores
-from tfglow.images import (
+from tfglow.images.measured import write_tiff
+from tfglow.images.pictures import (
     SUFFIXES,
     Shape,
     displayable,
@@ -28,13 +28,13 @@ from tfglow.images import (
     walk_files,
     write_picture,
 )
+from tfglow.images.tiles import TILE
 from tfglow.inference.framing import EXACT
 from tfglow.inference.reader import Reader, file_and_page, pages_of
-from tfglow.measured import write_tiff
-from tfglow.overflow import Decoded, describe
-from tfglow.progress import Progress, tell
-from tfglow.tiles import TILE
-from tfglow.units import PICTURES, Units
+from tfglow.system.files import atomic_file, check_output_file, check_output_folder, os_errors
+from tfglow.system.host import require_memory, usable_cores
+from tfglow.system.progress import Progress, tell
+from tfglow.system.threads import prefetch
 
 MAX_READERS = 8
 MAX_FILE_PIXELS = 2**27

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tfglow import measured
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.errors import DataError, UsageError
-from tfglow.images import MAX_PICTURE_SIDE, Picture, array_as_seen, read_pixels, with_channels
+from tfglow.images import measured
+from tfglow.images.pictures import MAX_PICTURE_SIDE, Picture, array_as_seen, read_pixels, with_channels
+from tfglow.images.tiles import TILE, holds_a_tile
 from tfglow.inference.framing import EXACT, frame_of
 from tfglow.inference.inputs import in_type
-from tfglow.tiles import TILE, holds_a_tile
 
 NOT_FINITE = 1e37  # stands for NaN and infinity in a picture that is scored
 

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tfglow.config.units import Units
 from tfglow.errors import DataError
-from tfglow.host import require_memory
+from tfglow.images.tiles import Tiling
 from tfglow.inference import similar_patches
 from tfglow.inference.faults import RangeError
-from tfglow.progress import Progress
-from tfglow.tiles import Tiling
-from tfglow.units import Units
+from tfglow.system.host import require_memory
+from tfglow.system.progress import Progress
 
 if TYPE_CHECKING:
-    from tfglow.runner import Runner
+    from tfglow.engine.runner import Runner
 
 STEPS = 400
 OVERLAP = 0.5

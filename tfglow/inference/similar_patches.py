@@ -10,8 +10,8 @@ import itertools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tfglow.progress import Progress
-from tfglow.tiles import starts
+from tfglow.images.tiles import starts
+from tfglow.system.progress import Progress
 
 SIDE, GROUP, REACH = 10, 96, 40
 OVERLAP = 0.5  # of the patches that each start a group

@@ -16,7 +16,7 @@ import psutil
 from tfglow.cluster.mpi import is_alive
 from tfglow.cluster.watchdog.protocol import LAUNCH_TOKEN, signal_when_parent_dies
 from tfglow.errors import EXIT_BAD_INPUT, EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_STOPPED, ClusterError
-from tfglow.progress import tell
+from tfglow.system.progress import tell
 
 FINAL_STATUSES = (0, EXIT_BAD_INPUT, EXIT_DIVERGED, EXIT_STOPPED, EXIT_INTERRUPTED)
 TICK = 0.1

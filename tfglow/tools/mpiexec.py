@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tfglow import host
 from tfglow.cluster import defaults, network
 from tfglow.errors import ClusterError, UsageError
+from tfglow.system import host
 
 OPEN_MPI, MPICH = "Open MPI", "MPICH"
 # Open MPI gives a rank on another host only its own variables and those that it is told to.

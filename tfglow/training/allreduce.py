@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tfglow.graphs import Program
+from tfglow.engine.graphs import Program
 from tfglow.training.optimizer import Tensors
 
 MAX_SUMS_AT_ONCE = 8

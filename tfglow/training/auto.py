@@ -7,11 +7,11 @@ machine chooses the same flags. `benchmarks/auto_preset.py` compares its choices
 import math
 from typing import NamedTuple
 
-from tfglow.config import Flags, Schedule, Settings, Size
-from tfglow.images import Shape
-from tfglow.presets import RECIPES
-from tfglow.problems import get_problem
-from tfglow.resolver import Origin, Resolved
+from tfglow.config.presets import RECIPES
+from tfglow.config.problems import get_problem
+from tfglow.config.resolver import Origin, Resolved
+from tfglow.config.settings import Flags, Schedule, Settings, Size
+from tfglow.images.pictures import Shape
 
 DEFAULT_MINUTES = 10.0
 LARGEST_OWN_SIDE = 128  # larger pictures are shrunk

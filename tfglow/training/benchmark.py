@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfglow import host
 from tfglow.cluster import Collectives
-from tfglow.communicator import Communicator, Phase, share
-from tfglow.data_loaders import prefetch
+from tfglow.system import host
+from tfglow.system.communicator import Communicator, Phase, share
+from tfglow.system.threads import prefetch
 from tfglow.training.evaluation import TEMPERATURES, sample_cells
 from tfglow.training.learner import Learner
 from tfglow.training.plan import GIB, forward_flops

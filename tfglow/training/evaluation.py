@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfglow import overflow
-from tfglow.communicator import Communicator, share
-from tfglow.config import ModelConfig
+from tfglow.config.settings import ModelConfig
 from tfglow.data_loaders import Batch
-from tfglow.images import grid
+from tfglow.engine import overflow
+from tfglow.engine.runner import Graph, Runner, standard_normal_rows
+from tfglow.images.pictures import grid
 from tfglow.model import Losses
-from tfglow.progress import Progress
-from tfglow.runner import Graph, Runner, standard_normal_rows
+from tfglow.system.communicator import Communicator, share
+from tfglow.system.progress import Progress
 from tfglow.training.plan import forward_flops
 
 TEMPERATURES = (0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)

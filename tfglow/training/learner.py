@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfglow import tfops, weights
-from tfglow.anomaly import Calibration
+from tfglow import tfops
 from tfglow.cluster import Collectives, World
-from tfglow.config import Schedule, Settings
+from tfglow.config.settings import Schedule, Settings
 from tfglow.data_loaders import Batch
+from tfglow.engine import weights
+from tfglow.engine.anomaly import Calibration
+from tfglow.engine.graphs import memory_advice
+from tfglow.engine.runner import Runner
 from tfglow.errors import DataError
-from tfglow.graphs import memory_advice
 from tfglow.model import Glow
-from tfglow.runner import Runner
 from tfglow.training import evaluation
 from tfglow.training.optimizer import Optimizer, UpdateRule
 from tfglow.training.plan import make_plan, streams_of_job

@@ -18,10 +18,10 @@ import numpy as np
 from PIL import Image
 
 from tfglow.data_loaders.shards.records import FOOTER, HEADER, BadRecord, checksum, frame, payload_length
-from tfglow.files import strict_json, sync, unused_path
-from tfglow.images import displayable, write_picture
-from tfglow.progress import tell
-from tfglow.runtime import start_tensorflow
+from tfglow.engine.runtime import start_tensorflow
+from tfglow.images.pictures import displayable, write_picture
+from tfglow.system.files import strict_json, sync, unused_path
+from tfglow.system.progress import tell
 
 Record = Mapping[str, Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.checkpoint import ema_is_better, ema_loss
-from tfglow.config import Schedule
+from tfglow.config.settings import Schedule
 
 if TYPE_CHECKING:
     from tfglow.training.step import StepResult

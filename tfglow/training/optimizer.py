@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
-from tfglow.config import Schedule, Settings
+from tfglow.config.settings import Schedule, Settings
 
 EPSILON = 1e-8
 Tensors = Mapping[str, tf.Tensor]

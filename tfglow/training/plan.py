@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tfglow.config import NARROW_WIDTH, ModelConfig, Schedule, Settings
-from tfglow.host import require_memory
+from tfglow.config.settings import NARROW_WIDTH, ModelConfig, Schedule, Settings
+from tfglow.system.host import require_memory
 
 if TYPE_CHECKING:
     from tfglow.model import NetworkCost

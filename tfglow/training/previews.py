@@ -8,10 +8,10 @@ import math
 from contextlib import suppress
 
 from tfglow.cluster import World
-from tfglow.communicator import Phase
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import Dataset
 from tfglow.errors import UsageError
+from tfglow.system.communicator import Phase
 from tfglow.training import evaluation
 from tfglow.training.learner import Learner
 from tfglow.training.logs import Logs

@@ -18,13 +18,13 @@ from tfglow.checkpoints.lock import FolderLock
 from tfglow.checkpoints.reading import read_model_manifest
 from tfglow.checkpoints.saver import Saver
 from tfglow.checkpoints.store import BEST, Found, Store, step_name
-from tfglow.communicator import Communicator, Phase
-from tfglow.config import Flags, Schedule, Scope, Settings
-from tfglow.config_files import RUN_CONFIG as CONFIG
-from tfglow.config_files import RUN_FORMAT, RUN_VERSION, data_path, flags_of_run
+from tfglow.config.config_files import RUN_CONFIG as CONFIG
+from tfglow.config.config_files import RUN_FORMAT, RUN_VERSION, data_path, flags_of_run
+from tfglow.config.resolver import Origin
+from tfglow.config.settings import Flags, Schedule, Scope, Settings
 from tfglow.errors import CheckpointError, DivergedError, short_list
-from tfglow.files import atomic_file, format_header, has_format, os_errors, unused_path
-from tfglow.resolver import Origin
+from tfglow.system.communicator import Communicator, Phase
+from tfglow.system.files import atomic_file, format_header, has_format, os_errors, unused_path
 from tfglow.training.logs import EPOCHS, PREVIEWS, STEPS, VALIDATIONS, Logs
 
 BROADCAST_BYTES = 64 * 2**20

@@ -5,17 +5,17 @@ import math
 from tfglow.checkpoints.checkpoint import MAX_JSON_BYTES, names_fit
 from tfglow.checkpoints.reading import read_model_manifest
 from tfglow.cluster import World
-from tfglow.communicator import Phase
-from tfglow.config import Schedule, Scope, Settings
+from tfglow.config.flags import as_command_line, ignored_flags
+from tfglow.config.presets import AUTO
+from tfglow.config.resolver import DEFAULTS, GIVEN, Origin, Resolved, resolve
+from tfglow.config.settings import Schedule, Scope, Settings
 from tfglow.data_loaders import Dataset
 from tfglow.data_loaders.dataset import Source
 from tfglow.data_loaders.in_memory import ArrayData
 from tfglow.data_loaders.loading import open_source, open_stream, own_shape
 from tfglow.errors import DataError, UsageError
-from tfglow.flags import as_command_line, ignored_flags
-from tfglow.images import Shape
-from tfglow.presets import AUTO
-from tfglow.resolver import DEFAULTS, GIVEN, Origin, Resolved, resolve
+from tfglow.images.pictures import Shape
+from tfglow.system.communicator import Phase
 from tfglow.training import auto
 from tfglow.training.run import trained_on
 from tfglow.training.stored_settings import find_stored

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfglow import step_loop, tfops
-from tfglow.config import NARROW_WIDTH, Permutation
+from tfglow import tfops
+from tfglow.config.settings import NARROW_WIDTH, Permutation
 from tfglow.data_loaders import Batch
-from tfglow.graphs import Program, memory_advice, tensors_in
+from tfglow.engine import step_loop
+from tfglow.engine.graphs import Program, memory_advice, tensors_in
 from tfglow.model import Glow, Losses, State
 from tfglow.training.allreduce import Allreduce, Ranks, peak
 from tfglow.training.optimizer import Optimizer, Tensors

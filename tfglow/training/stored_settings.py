@@ -7,12 +7,12 @@ import re
 from pathlib import Path
 
 from tfglow.checkpoints.reading import read_settings
-from tfglow.config import LATER_OPTIONS, Flags, Scope, Settings, names_in
-from tfglow.config_files import data_path
+from tfglow.config.config_files import data_path
+from tfglow.config.presets import AUTO
+from tfglow.config.resolver import Origin, Resolved
+from tfglow.config.settings import LATER_OPTIONS, Flags, Scope, Settings, names_in
 from tfglow.data_loaders import problem_in
 from tfglow.errors import CheckpointError
-from tfglow.presets import AUTO
-from tfglow.resolver import Origin, Resolved
 from tfglow.training.run import is_free, require_same_settings, stored_flags
 
 # The settings that decide which weights a model has, or what they mean.

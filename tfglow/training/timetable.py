@@ -2,11 +2,11 @@
 
 import math
 
-from tfglow.config import Schedule, Settings
+from tfglow.config.flags import as_command_line
+from tfglow.config.presets import AUTO
+from tfglow.config.settings import Schedule, Settings
 from tfglow.errors import UsageError
-from tfglow.flags import as_command_line
-from tfglow.presets import AUTO
-from tfglow.progress import duration
+from tfglow.system.progress import duration
 from tfglow.training.metrics import Metrics
 
 EARLY_SAMPLE_EPOCHS = (1, 10)

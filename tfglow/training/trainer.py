@@ -8,14 +8,14 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tfglow import tfops
-from tfglow.anomaly import Calibration
 from tfglow.cluster import cuda
-from tfglow.config import Schedule, Settings
+from tfglow.config.settings import Schedule, Settings
 from tfglow.data_loaders import Batch
+from tfglow.engine.anomaly import Calibration
 from tfglow.errors import UsageError
-from tfglow.host import free_host_memory, usable_cores
 from tfglow.model import Glow
 from tfglow.ranges import check_number
+from tfglow.system.host import free_host_memory, usable_cores
 from tfglow.training.optimizer import Optimizer, UpdateRule
 from tfglow.training.plan import make_plan
 from tfglow.training.step import Step

@@ -12,7 +12,7 @@ from tests.data_loaders.helpers import opened, refusal, whole
 from tests.data_loaders.ranks import open_on_ranks
 from tests.data_loaders.shards import write_shards
 from tests.support import ROOT
-from tfglow.problems import PROBLEMS
+from tfglow.config.problems import PROBLEMS
 
 NAMES = PROBLEMS["celeba"].attribute_names
 NUMBERS = [1, 2, 3, 4, 5, 162770, 162771, 182637, 182638, 182639, 202599]  # face i has the shade 20 * i

@@ -11,10 +11,10 @@ from PIL import Image
 
 from tests.data_loaders.helpers import convert, custom, records_in, refusal, whole
 from tests.support import ROOT
-from tfglow.config import Settings
+from tfglow.config.settings import Settings
+from tfglow.config.units import Units, ValueSurvey
 from tfglow.data_loaders import open_data
-from tfglow.runtime import cache_dir
-from tfglow.units import Units, ValueSurvey
+from tfglow.engine.runtime import cache_dir
 
 pytestmark = pytest.mark.quick
 RANDOM = np.random.default_rng(0)

@@ -14,11 +14,12 @@ import pytest
 from tests.data_loaders.helpers import custom, little_memory, mutations, opened, refusal, whole
 from tests.data_loaders.shards import numbered_images, write_shards, write_split
 from tests.support import run_tfglow
-from tfglow import cli, files
+from tfglow import cli
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.folder import Manifest, write_manifest
 from tfglow.data_loaders.shards.reader import ShardFile
 from tfglow.errors import ClusterError, DataError
+from tfglow.system import files
 
 NAME = "train-r03-s-0001-of-0003.tfrecords"
 RECORD = records.encode(records.Record(numbered_images(1)[0], 0))

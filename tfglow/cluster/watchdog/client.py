@@ -31,8 +31,8 @@ from tfglow.cluster.watchdog.protocol import (
     Heartbeat,
     WatchdogConfig,
 )
-from tfglow.communicator import Phase
 from tfglow.errors import ClusterError
+from tfglow.system.communicator import Phase
 
 SECONDS_BETWEEN_PROGRESS = 0.1
 SLOW_STEP_SECONDS = 1.0

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tfglow.cluster.agreement import MAX_GROUPS, RESUME, Failure, merge_failures, name_ranks
 from tfglow.cluster.watchdog.protocol import CRASH, STARTING_MPI, Report
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_CLUSTER_FAULT, EXIT_INTERRUPTED, EXIT_STOPPED, ClusterError, TfglowError
+from tfglow.system.communicator import Phase
 
 FRAMES_ON_SCREEN, EVENTS_ON_SCREEN = 5, 4
 # Horovod's calls are inside TensorFlow's graph, so all that Python's stack can show is that the graph runs.

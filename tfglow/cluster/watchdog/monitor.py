@@ -15,7 +15,7 @@ from tfglow.cluster.agreement import Failure
 from tfglow.cluster.mpi import is_alive
 from tfglow.cluster.watchdog.process import RankProcess
 from tfglow.cluster.watchdog.protocol import HEARTBEAT_LAYOUT, Heartbeat, Report, WatchdogConfig
-from tfglow.communicator import Phase
+from tfglow.system.communicator import Phase
 
 MIN_HANG_TIMEOUT = 120.0
 SLOWEST_STEPS_IN_A_DEADLINE = 10

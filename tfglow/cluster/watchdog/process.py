@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from tfglow import host
 from tfglow.cluster.mpi import is_alive
 from tfglow.cluster.watchdog.protocol import CRASH, EXIT_SIGNAL, STACK_SIGNAL, STOP_SIGNALS
+from tfglow.system import host
 
 STATES = {
     psutil.STATUS_STOPPED: "stopped",

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfglow import __version__
-from tfglow.communicator import Phase
 from tfglow.errors import EXIT_CLUSTER_FAULT
+from tfglow.system.communicator import Phase
 
 # Raise the number whenever a message between ranks or watchdogs changes.
 RELEASE = f"{__version__} (protocol 3)"

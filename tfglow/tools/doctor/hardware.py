@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tfglow import host
 from tfglow.cluster import cuda, devices
 from tfglow.errors import TfglowError
+from tfglow.system import host
 from tfglow.tools.doctor.findings import FAIL, PASS, UNKNOWN, WARN, Finding, failure_of
 
 EXTENDED_CAPABILITIES, ACS_CAPABILITY, ACS_CONTROL_OFFSET = 0x100, 0x000D, 6

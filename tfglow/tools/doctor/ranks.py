@@ -18,7 +18,7 @@ from tfglow.cluster.collectives import Collectives
 from tfglow.cluster.group import RENAME_HOSTS, UNBIND_RANKS
 from tfglow.cluster.network import MPI_INCLUDE, NCCL_INTERFACES
 from tfglow.cluster.world import World
-from tfglow.communicator import Phase
+from tfglow.system.communicator import Phase
 from tfglow.tools.doctor.findings import FAIL, PASS, UNKNOWN, WARN, Finding
 
 SECONDS_TO_CONNECT = 3.0

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from tfglow import host
 from tfglow.cluster import defaults, mpi, network
 from tfglow.cluster.job import versions
 from tfglow.errors import TfglowError
+from tfglow.system import host
 from tfglow.tools import mpiexec
 from tfglow.tools.doctor.findings import FAIL, PASS, UNKNOWN, WARN, Finding
 from tfglow.tools.horovod_build.probe import load_in_child

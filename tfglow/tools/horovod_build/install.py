@@ -18,10 +18,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tfglow.engine.runtime import cache_dir
 from tfglow.errors import UsageError
-from tfglow.files import atomic_file, os_errors
-from tfglow.progress import Progress, tell
-from tfglow.runtime import cache_dir
+from tfglow.system.files import atomic_file, os_errors
+from tfglow.system.progress import Progress, tell
 from tfglow.tools.horovod_build import source, toolchain
 from tfglow.tools.horovod_build.probe import Installed, load_in_child
 from tfglow.tools.horovod_build.toolchain import Cuda, Mpi

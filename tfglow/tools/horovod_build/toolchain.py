@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tfglow import host
 from tfglow.errors import UsageError
+from tfglow.system import host
 
 CUDA_MAJOR = 12  # what TensorFlow's wheels use
 OLDEST_GPU = 60  # likewise, as a compute capability

@@ -13,7 +13,7 @@ import numpy as np
 from tfglow.errors import UsageError
 
 if TYPE_CHECKING:
-    from tfglow.runner import Graph, Inputs, Runner
+    from tfglow.engine.runner import Graph, Inputs, Runner
 
 SCALES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 # The pixels' range is -0.5 to 0.5. Latents that only just avoid overflow give blotches far beyond it.

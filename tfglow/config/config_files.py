@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tfglow.config import Settings, parse_value
+from tfglow.config.settings import Settings, parse_value
 from tfglow.errors import UsageError, did_you_mean
-from tfglow.files import decode_text, has_format, os_errors
-from tfglow.progress import tell
+from tfglow.system.files import decode_text, has_format, os_errors
+from tfglow.system.progress import tell
 
 RUN_CONFIG, RUN_FORMAT, RUN_VERSION = "config.json", "tfglow-run", 2
 MAX_BYTES = 2**24

@@ -10,9 +10,9 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.data_loaders.helpers import refusal
 from tests.data_loaders.shards import photographs
-from tfglow import images
 from tfglow.errors import DataError
-from tfglow.images import grid, list_pictures, read_picture, write_picture
+from tfglow.images import pictures as images
+from tfglow.images.pictures import grid, list_pictures, read_picture, write_picture
 
 SHAPE = (32, 48, 3)
 

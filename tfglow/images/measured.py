@@ -18,11 +18,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
+from tfglow.config.units import stored_type
 from tfglow.errors import DataError
-from tfglow.files import atomic_file
-from tfglow.host import require_memory
-from tfglow.images import TIFF_SIGNATURES, check_pixels, failure_reason, read_pixels
-from tfglow.units import stored_type
+from tfglow.images.pictures import TIFF_SIGNATURES, check_pixels, failure_reason, read_pixels
+from tfglow.system.files import atomic_file
+from tfglow.system.host import require_memory
 
 File = Path | bytes
 

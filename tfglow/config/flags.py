@@ -8,11 +8,11 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from tfglow.config import SWITCHES, Settings
-from tfglow.config_files import read_flags
+from tfglow.config.config_files import read_flags
+from tfglow.config.presets import AUTO, PRESETS
+from tfglow.config.resolver import LIFTS, Origin, Resolved, resolve
+from tfglow.config.settings import SWITCHES, Settings
 from tfglow.errors import UsageError, did_you_mean
-from tfglow.presets import AUTO, PRESETS
-from tfglow.resolver import LIFTS, Origin, Resolved, resolve
 
 # What other trainers call some of our flags, for a hint.
 USUAL_NAMES = {

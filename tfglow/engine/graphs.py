@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, ops
 
-from tfglow import xla
+from tfglow.engine import xla
 from tfglow.errors import UsageError
 
 # The passes of TensorFlow's graph optimiser that speed our programs up. The others take seconds.

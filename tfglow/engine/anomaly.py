@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tfglow.config.units import Units
 from tfglow.data_loaders import order
 from tfglow.errors import DataError
-from tfglow.units import Units
 
 if TYPE_CHECKING:
-    from tfglow.runner import Runner
+    from tfglow.engine.runner import Runner
 
 METHOD = 1  # a stored calibration suits only the features that it was made with
 CALIBRATION_PIXELS, FEWEST_TILES, MOST_TILES = 2**18, 16, 256

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config import BIN_MARGIN, CLASS_GRID
+from tfglow.config.settings import BIN_MARGIN, CLASS_GRID
 from tfglow.tfops import Compute, Evaluate, Tensor
 
 # A mixture's limits. With them no sigmoid falls below exp(-40), so its reciprocal's square fits in float32.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tfglow.graphs import compiled, on_gpu, under_xla
+from tfglow.engine.graphs import compiled, on_gpu, under_xla
 
 Tensors: TypeAlias = list[tf.Tensor]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]

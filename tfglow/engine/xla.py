@@ -12,7 +12,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tfglow import host
+from tfglow.system import host
 
 Flags = dict[str, Path | str | None]
 

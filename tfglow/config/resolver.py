@@ -6,10 +6,10 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from tfglow.config import Flags, Scope, Settings, Size, names_in, plain_value
+from tfglow.config.presets import AUTO, PRESETS, RECIPES
+from tfglow.config.problems import check_problem, get_problem
+from tfglow.config.settings import Flags, Scope, Settings, Size, names_in, plain_value
 from tfglow.errors import UsageError, did_you_mean
-from tfglow.presets import AUTO, PRESETS, RECIPES
-from tfglow.problems import check_problem, get_problem
 
 
 class Origin(StrEnum):

@@ -5,15 +5,16 @@ import os
 import pytest
 
 from tests.support import run_python
-from tfglow import host, xla
+from tfglow.engine import xla
+from tfglow.system import host
 
 RUN_A_PROGRAM = """
 import sys
-from tfglow.runtime import claim_process, start_tensorflow
+from tfglow.engine.runtime import claim_process, start_tensorflow
 claim_process()
 start_tensorflow()
 import tensorflow as tf
-from tfglow.graphs import Program
+from tfglow.engine.graphs import Program
 
 for _ in range(int(sys.argv[1])):  # as other work would, this advances TensorFlow's counter
     tf.ones(1)
@@ -25,7 +26,7 @@ print(float(program(tf.constant(1.0))))
 
 @pytest.mark.quick
 def test_a_program_traces_once_for_each_shape(tf):
-    from tfglow.graphs import Program
+    from tfglow.engine.graphs import Program
 
     traced = []
     program = Program(

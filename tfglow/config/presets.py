@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfglow.config import USUAL_SCALE_BOUND, Flags
+from tfglow.config.settings import USUAL_SCALE_BOUND, Flags
 
 AUTO = "auto"  # the preset that training/auto.py works out once the data is known
 

@@ -5,13 +5,13 @@ import pytest
 from tests.cluster import nvml
 from tests.cluster.nvml import card, seen
 from tests.support import run_python
-from tfglow import host
 from tfglow.errors import UsageError
+from tfglow.system import host
 
 pytestmark = pytest.mark.quick
 UNDER_ULIMIT = """
 import resource, psutil
-from tfglow import host
+from tfglow.system import host
 
 limit = psutil.Process().memory_info().vms + 2**27
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfglow.engine.graphs import on_gpu
+from tfglow.engine.scan import Table, scan
 from tfglow.errors import UsageError
-from tfglow.graphs import on_gpu
-from tfglow.scan import Table, scan
 
 Tensor: TypeAlias = tf.Tensor
 T = TypeVar("T")

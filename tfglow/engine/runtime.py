@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from tfglow import xla
+from tfglow.engine import xla
 
 _claimed = False
 

@@ -10,10 +10,10 @@ from enum import Enum, IntEnum
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
+from tfglow.config.problems import PROBLEMS, TFDS_PREFIX, get_problem
+from tfglow.config.units import MAX_BITS, PICTURES, TYPES, Units, parse_range, spell_range
 from tfglow.errors import MAX_NAMED, UsageError, did_you_mean, short_list
-from tfglow.problems import PROBLEMS, TFDS_PREFIX, get_problem
 from tfglow.ranges import check_whole
-from tfglow.units import MAX_BITS, PICTURES, TYPES, Units, parse_range, spell_range
 
 Flags = dict[str, Any]  # values by the names of their settings
 
@@ -97,8 +97,9 @@ class ModelConfig:
     n_classes: int = 0  # 0: not conditioned on a class
     weight_y: float = 0.0
     network: Any = None  # a class to use in place of `model.Network`
+    layer: Any = None  # the class of one more invertible layer, which ends every step of flow
     context_channels: int = 0  # of a second input to every coupling network
-    # The options of later_layers.py
+    # The options of tfglow/layers/
     logit: float = 0.0
     scale_bound: float = 0.0  # on the logs of the couplings' and the priors' scales; 0 is 2018's sigmoid
     components: int = 0  # of a mixture coupling; 0: additive or affine

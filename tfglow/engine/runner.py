@@ -8,13 +8,13 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from tfglow.config import ModelConfig
-from tfglow.data_loaders import prefetch
-from tfglow.graphs import Program, memory_advice
-from tfglow.later_layers import VariationalDequantization
-from tfglow.local_terms import local_terms
+from tfglow.config.settings import ModelConfig
+from tfglow.engine.graphs import Program, memory_advice
+from tfglow.engine.local_terms import local_terms
+from tfglow.engine.runtime import exact_float32
+from tfglow.layers.later_layers import VariationalDequantization
 from tfglow.model import Glow, Losses
-from tfglow.runtime import exact_float32
+from tfglow.system.threads import prefetch
 from tfglow.tfops import Compute, Tensor
 
 # A default micro-batch's most (values in the widest tensor, images). A CPU is fastest within its cache.

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tfglow.progress import Progress, per_second, tell
+from tfglow.system.progress import Progress, per_second, tell
 
 pytestmark = pytest.mark.quick
 

@@ -17,24 +17,24 @@ from tfglow.checkpoints.checkpoint import ema_is_better
 from tfglow.checkpoints.store import Store
 from tfglow.cluster import World
 from tfglow.cluster.script import Stopped, script_job
-from tfglow.communicator import Phase
-from tfglow.config import MAX_CLASSES, Flags, Scope, Settings
-from tfglow.config_files import require_known
+from tfglow.config.config_files import require_known
+from tfglow.config.presets import AUTO, PRESETS
+from tfglow.config.resolver import Origin, Resolved, resolve
+from tfglow.config.settings import MAX_CLASSES, Flags, Scope, Settings
+from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.file_names import natural_order
 from tfglow.data_loaders.in_memory import ArrayData
 from tfglow.data_loaders.splits import ArraySplit
 from tfglow.errors import TfglowError, UsageError
 from tfglow.inference import LoadedGlow, inputs
 from tfglow.inference.flow import IN_MEMORY
-from tfglow.presets import AUTO, PRESETS
-from tfglow.progress import tell
-from tfglow.resolver import Origin, Resolved, resolve
+from tfglow.system.communicator import Phase
+from tfglow.system.progress import tell
 from tfglow.train import Training, start_device
 from tfglow.training.logs import STEPS, VALIDATIONS, read_records
 from tfglow.training.run import Run
 from tfglow.training.setup import open_job, settle
 from tfglow.training.stored_settings import require_fit
-from tfglow.units import stored_type
 
 History = dict[str, list[dict[str, Any]]]
 

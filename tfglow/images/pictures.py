@@ -18,8 +18,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from tfglow.errors import DataError, TfglowError, UsageError
-from tfglow.files import atomic_file, os_errors
-from tfglow.host import require_memory
+from tfglow.system.files import atomic_file, os_errors
+from tfglow.system.host import require_memory
 
 Shape = tuple[int, int, int]
 Picture = str | os.PathLike[str] | bytes | Image.Image

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from tfglow.data_loaders import prefetch
+from tfglow.system.threads import prefetch
 
 pytestmark = pytest.mark.quick
 

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfglow.engine.graphs import Program
 from tfglow.errors import MAX_NAMED, CheckpointError
-from tfglow.graphs import Program
 
 STEP = "*"  # in a name, stands for the index along the variable's first axis
 BESIDE_THE_NETWORK = ("actnorm_center", "actnorm_scale", "invconv", "shuffle")  # in a step

@@ -1,0 +1,1 @@
+"""Training a model that a script or a notebook holds."""
