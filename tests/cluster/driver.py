@@ -63,7 +63,7 @@ def main(logdir, hang_timeout, fault="none:none"):
                     time.sleep(2 * (world.rank == 0))
                     raise DivergedError(f"the loss is not finite, says rank {world.rank}")
                 time.sleep(0.05)
-                if any(world.allgather(world.stop_requested)):
+                if world.agree(stop=world.stop_requested).stop:
                     with world.phase(Phase.SAVING):
                         time.sleep(3 * (world.rank == 0))  # longer than mpiexec waits after a SIGTERM
                     world.allgather(None)

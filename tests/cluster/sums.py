@@ -71,7 +71,7 @@ with Job() as job:
         "pinned": pinned,
         "nccl": collectives.uses_nccl,
         "free": collectives.free_memory(),
-        "sent": float(world.broadcast(np.full(10**6, 7.0) if world.rank == 0 else None).sum()),
+        "sent": float(world.from_rank_0(lambda: np.full(10**6, 7.0 + world.rank)).sum()),
     }
     everyone = world.allgather(found)
     if world.rank == 0:

@@ -21,7 +21,7 @@ from tfglow.cluster.agreement import (
 from tfglow.cluster.watchdog.client import WatchdogClient
 from tfglow.errors import EXIT_CLUSTER_FAULT, TfglowError
 from tfglow.system import host
-from tfglow.system.communicator import Phase
+from tfglow.system.communicator import Communicator, Phase
 
 T = TypeVar("T")
 SECONDS_OF_SPINNING, LONGEST_SLEEP = 0.002, 0.005
@@ -38,7 +38,7 @@ class Member(NamedTuple):
     interfaces: list[network.Interface]
 
 
-class ProcessGroup:
+class ProcessGroup(Communicator):
     """A `Communicator` over MPI, which keeps the watchdog informed. `comm` is None for one process."""
 
     def __init__(self, comm: Any, watch: WatchdogClient, verbose: bool = False) -> None:

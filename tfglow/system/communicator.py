@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from types import SimpleNamespace
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Phase(Enum):
 
 
 class Communicator(Protocol):
-    """The ranks of a job. All ranks must call `allgather`, `broadcast` and `together` in the same order."""
+    """The ranks of a job. All ranks must make the calls that pass values in the same order."""
 
     rank: int
     size: int
@@ -44,6 +45,15 @@ class Communicator(Protocol):
     def together(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If it raises a TfglowError on any, all raise one that names them."""
 
+    def from_rank_0(self, read: Callable[[], T]) -> T:
+        """Run `read` on rank 0 only. Every rank gets its result, or raises its TfglowError."""
+        return self.broadcast(self.together(lambda: read() if self.rank == 0 else None))
+
+    def agree(self, **mine: float) -> SimpleNamespace:
+        """Return the largest value that any rank gave for each name. So a flag is set if any rank set it."""
+        everyone = self.allgather(mine)
+        return SimpleNamespace(**{name: max(each[name] for each in everyone) for name in mine})
+
     def phase(self, phase: Phase, detail: str = "") -> AbstractContextManager[None]:
         """Work under this phase's deadline; the enclosing phase comes back afterwards."""
 
@@ -54,7 +64,7 @@ class Communicator(Protocol):
         """Tell the user once, from rank 0, on standard error."""
 
 
-class SingleProcess:
+class SingleProcess(Communicator):
     """A communicator of one process, with no watchdog."""
 
     rank, size, local_rank, local_size = 0, 1, 0, 1
