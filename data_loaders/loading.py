@@ -71,16 +71,23 @@ def open_data(
 
 
 def open_split(
-    settings: Settings, comm: Communicator, split: str | None, *, trained: Settings, trained_on: str
+    settings: Settings,
+    comm: Communicator,
+    split: str | None,
+    *,
+    trained: Settings,
+    trained_on: str,
+    usual: str = "validation",
 ) -> tuple[Dataset, str]:
     """Open data on which to measure a stored model. Return it, and the true name of the split to use.
 
-    `split` is one of `dataset.CHOICES`. None means validation; or all, for other data that has no splits.
+    `split` is one of `dataset.CHOICES`. None means the `usual` one; or all, for other data that has no splits.
     """
     is_own = _place(settings) == _place(trained)
     may_be_own = settings.problem == trained.problem
     wanted = DataSettings.of(settings, trained_on)
-    if not may_be_own or split in ("test", "all") or not (trained_on or is_own or split):
+    is_asked_for = split or usual != "validation"
+    if not may_be_own or split in ("test", "all") or not (trained_on or is_own or is_asked_for):
         wanted = replace(wanted, by_position=False)
     if not is_own and _MODULES[wanted.problem.loader] is classic:  # whose split never went by position
         wanted = replace(wanted, by_position=False)
@@ -89,7 +96,7 @@ def open_split(
     source = _open(wanted, comm)
     if split is None:
         has_splits = source.rule == held_out.OWN or "test" in source.splits
-        split = "validation" if is_own or has_splits or source.fingerprint == trained_on else "all"
+        split = usual if is_own or has_splits or source.fingerprint == trained_on else "all"
     if split == "validation" and may_be_own and _may_have_seen(source, trained_on):
         raise DataError(
             f"the model may have been trained on the validation images of {source.name}",

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tfglow.inference import create, load
     from tfglow.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Trainer", "__version__", "create", "load"]
 
 _LAZY = {"create": "tfglow.inference", "load": "tfglow.inference", "Trainer": "tfglow.training.trainer"}

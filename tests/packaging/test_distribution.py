@@ -94,8 +94,8 @@ def test_an_installed_copy_ignores_the_users_own_modules(wheel, tmp_path):
     assert result.output.split() == [f"{package}/train.py", f"{package}/data_loaders/__init__.py"]
 
 
-def test_the_version_is_stated_alike():
-    assert PROJECT["version"] == tfglow.__version__
+def test_the_wheel_has_the_packages_version(wheel):
+    assert f"tfglow-{tfglow.__version__}.dist-info/METADATA" in wheel.namelist()
 
 
 def test_every_imported_package_is_declared():
