@@ -25,7 +25,7 @@ from tfglow.checkpoints.arrays import (
     write_arrays,
 )
 from tfglow.config.problems import Loader, get_problem
-from tfglow.config.settings import Schedule, Scope, Settings
+from tfglow.config.settings import ModelConfig, Schedule, Scope, Settings
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.ranges import check_number, check_whole
 from tfglow.system.files import atomic_file, format_header, has_format, os_errors, sync
@@ -54,10 +54,15 @@ class StoredModel:
     source: Path
     averaged: bool = False  # these are the EMA weights, not the raw ones
     network: type | None = None  # replaces `model.Network`; code is not stored, so the caller gives it
+    layer: type | None = None  # ends every step of flow; the caller gives it too
     data_fingerprint: str = ""  # of the training data, where it was stored
     class_names: tuple[str, ...] = ()  # of the first classes, as far as the data named them
     calibration: dict[str, Any] = field(default_factory=dict, repr=False)  # of anomaly maps
     probe: dict[str, Any] = field(default_factory=dict, repr=False)  # see probe.py
+
+    def model_config(self) -> ModelConfig:
+        """Return the architecture that the weights belong to."""
+        return self.settings.model_config(self.network, self.layer)
 
     def all_class_names(self) -> tuple[str, ...]:
         """Return a name for each class of the model: the stored one, its problem's, or its number."""

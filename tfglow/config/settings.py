@@ -411,8 +411,8 @@ class Settings:
         bits = min(units.depth, MAX_BITS) if choose_bits else self.n_bits_x
         return dataclasses.replace(self, value_type=units.dtype, value_range=units.range, n_bits_x=bits)
 
-    def model_config(self, network: type | None = None) -> ModelConfig:
-        """Return the architecture that these settings describe."""
+    def model_config(self, network: type | None = None, layer: type | None = None) -> ModelConfig:
+        """Return the architecture that these settings describe, with any classes of the user's own."""
         if self.ycond and not self.n_y:
             raise UsageError("--ycond needs classes, and the data names none", fix="Give --n_y.")
         return ModelConfig(
@@ -427,6 +427,7 @@ class Settings:
             n_classes=self.n_y if self.ycond else 0,
             weight_y=self.weight_y,
             network=network,
+            layer=layer,
             logit=self.logit,
             scale_bound=self.scale_bound,
             components=self.components if self.flow_coupling == 2 else 0,
