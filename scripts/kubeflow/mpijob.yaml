@@ -1,4 +1,4 @@
-# Two workers with four GPUs each, under Kubeflow's MPI operator. See docs/docker.md.
+# Two workers with four GPUs each, under Kubeflow's MPI operator. See docs/clusters.md#containers.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:

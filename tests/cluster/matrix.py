@@ -276,10 +276,10 @@ def rank_stuck_holding_the_gil(job):
 
 @case
 def rank_frozen_with_its_watchdog(job):
-    rank = job.drive("none:endless", hang_timeout=3).after_steps(90).rank(1)
+    rank = job.drive("none:endless", hang_timeout=3).after_steps().rank(1)
     for process in (*rank.children(), rank):
         process.suspend()
-    job.ends(3, f"error: rank 1 on {HOST} stopped answering", "silent: rank 1", "training")
+    job.ends(3, f"error: rank 1 on {HOST} stopped answering", "training")
 
 
 @case

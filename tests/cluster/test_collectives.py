@@ -40,7 +40,8 @@ def test_the_probes_sums_are_exact_and_need_every_rank(tf, probe, size):
 def test_a_sum_that_fails_in_a_step_ends_the_job_with_nccls_warning(job):
     job.start(*mpiexec(2), *FAULTY_TFGLOW, "failing_step", "train", *job.tiny(), env=WITH_NCCL)
     output = job.ends(3, "an allreduce failed", "Mismatched ALLREDUCE tensor shapes")
-    assert ("NCCL's last warning: Bootstrap : no socket interface found" in output) == NCCL.exists()
+    assert output.count("NCCL's last warning on rank 1") == NCCL.exists()
+    assert output.count("NCCL's last warning") == NCCL.exists()
     assert "an allreduce failed" in job.diagnosis()
 
 

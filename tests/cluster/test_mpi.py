@@ -1,15 +1,12 @@
 """Recognising the launcher, and starting MPI."""
 
-import math
 import sys
 
 import pytest
 
 from tests.cluster.jobs import TRAIN
 from tests.support import mpiexec
-from tfglow.cluster import Job
 from tfglow.cluster.mpi import HYDRA, OPEN_MPI, PMIX, SRUN, find_placement
-from tfglow.errors import UsageError
 
 STEP = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_STEP_NUM_NODES": "2"}
 
@@ -38,15 +35,6 @@ def test_launchers_are_told_apart(env, launcher, rank, size):
 def test_a_job_size_that_no_launcher_would_give_is_refused(job):
     job.start(*TRAIN, *job.tiny(), env={"OMPI_COMM_WORLD_SIZE": str(10**12)})
     job.ends(2, "OMPI_COMM_WORLD_SIZE is 1000000000000", "65,536 ranks at most")
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("name", ["startup_timeout", "hang_timeout"])
-def test_a_timeout_is_a_number_of_seconds(name):
-    for seconds in (-1, math.nan, "5"):
-        with pytest.raises(UsageError, match=name):
-            Job(**{name: seconds})
-    assert Job(**{name: math.inf}).status == 0
 
 
 @pytest.mark.mpi

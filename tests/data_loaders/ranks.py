@@ -28,7 +28,8 @@ def main(commands):
     rank = find_placement().rank
     every = [parse_settings(command.format(rank=rank).split()) for command in commands]
     with Job() as job:
-        world = job.join(check=lambda: {"data": check_data(every[0])})
+        world = job.join()
+        world.require_agreement({"data": world.together(lambda: check_data(every[0]))})
         for settings in every:
             data = open_data(settings, world)
             batches = world.allgather(data.train_batch(share(BATCH, world.rank, world.size)))

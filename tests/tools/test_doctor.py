@@ -89,9 +89,9 @@ def test_an_mpiexec_of_another_mpi_fails(tmp_path, monkeypatch):
 
 @pytest.mark.quick
 def test_a_horovod_without_nccl_is_a_warning_beside_a_gpu():
-    assert software.judge_horovod(["MPI"], has_gpu=True).fix == "tfglow install-horovod --gpu"
-    assert software.judge_horovod(["MPI"], has_gpu=False).result == "pass"
-    assert software.judge_horovod(["Gloo", "NCCL"], has_gpu=True).result == "fail"
+    assert software.judge_horovod(has_nccl=False, has_gpu=True).fix == "tfglow install-horovod --gpu"
+    assert software.judge_horovod(has_nccl=False, has_gpu=False).result == "pass"
+    assert software.judge_horovod(has_nccl=True, has_gpu=True).result == "pass"
 
 
 @pytest.mark.quick

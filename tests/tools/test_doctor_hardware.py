@@ -115,7 +115,7 @@ def test_infiniband(tmp_path, monkeypatch, state, device, library, env, words):
     write(tmp_path / "sys/class/infiniband/mlx5_0/ports/1/rate", "200 Gb/sec (4X HDR)")
     if device:
         write(tmp_path / "dev/infiniband/uverbs0", "")
-    monkeypatch.setattr(hardware, "has_verbs_library", lambda: library)
+    monkeypatch.setattr(hardware, "find_library", lambda name: library)
     link, memory = hardware.check_infiniband(tmp_path, env)
     assert words in link.detail and link.result == ("warn" if "sockets" in words else "pass")
     assert memory.check == "locked memory"

@@ -99,13 +99,16 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
 
 
 @quick
-def test_only_a_wheel_that_was_built_to_the_end_is_cached(tmp_path):
-    with pytest.raises(KeyboardInterrupt), install._building_into(tmp_path / "key") as work:
+def test_a_build_that_is_cut_short_leaves_no_wheel_in_the_cache(tmp_path, monkeypatch):
+    def cut_short(pip, work, *_):
         (work / "a.whl").write_text("half")
         raise KeyboardInterrupt
-    with install._building_into(tmp_path / "key") as work:
-        (work / "b.whl").write_text("whole")
-    assert {path.name: path.read_text() for path in (tmp_path / "key").iterdir()} == {"b.whl": "whole"}
+
+    monkeypatch.setenv("TFGLOW_CACHE", str(tmp_path))
+    monkeypatch.setattr(install, "_build_horovod", cut_short)
+    with pytest.raises(KeyboardInterrupt):
+        install.install(gpu=False, force=True, archive=tmp_path / "source")
+    assert (tmp_path / "horovod/build.log").exists() and not list(tmp_path.rglob("*.whl"))
 
 
 @quick

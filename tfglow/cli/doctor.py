@@ -5,12 +5,11 @@ import json
 import platform
 import socket
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tfglow.cluster import Job, World, defaults, devices, network
-from tfglow.cluster.agreement import name_ranks
+from tfglow.cluster.agreement import name_ranks, ranks_by_value
 from tfglow.cluster.job import versions
 from tfglow.cluster.mpi import Placement
 from tfglow.cluster.watchdog.protocol import MAX_TIMEOUT
@@ -60,10 +59,8 @@ class Checklist:
 
     def add_from_all(self, world: World, mine: Iterable[Finding]) -> None:
         """Add every rank's new findings, each once, and name its ranks unless all have it."""
-        holders = defaultdict(list)
-        for rank, findings in enumerate(world.allgather(list(mine))):
-            for finding in findings:
-                holders[finding].append(rank)
+        everyone = world.allgather(list(mine))
+        holders = ranks_by_value((rank, finding) for rank, found in enumerate(everyone) for finding in found)
         self.add(
             finding._replace(where="" if len(who) == world.size else name_ranks(who, world.hosts))
             for finding, who in holders.items()
@@ -145,7 +142,7 @@ def _check_collectives(world: World, device: str, log: Path | None) -> list[Find
         collectives = world.start_collectives(device=device)
     except TfglowError as error:  # all ranks raise it
         return [failure_of("allreduce", error)]
-    findings = [software.judge_horovod(collectives.built_with(), collectives.has_gpu)]
+    findings = [software.judge_horovod(collectives.has_nccl, collectives.has_gpu)]
     findings += ranks.check_allreduce(world, collectives)
     if collectives.uses_nccl and world.spans_hosts:
         has_infiniband = any(Path("/sys/class/infiniband").glob("*"))

@@ -26,5 +26,5 @@ def run(args: argparse.Namespace) -> None:
     if args.check and args.source:
         tell("warning: --source has no effect with --check")
     found = check(args.gpu) if args.check else install(args.gpu, args.force, args.source)
-    transport = "NCCL and MPI" if "NCCL" in found.built_with else "MPI"
+    transport = "NCCL and MPI" if found.has_nccl else "MPI"
     print(f"Horovod {found.version} is ready, with {transport} ({found.mpi_libraries[0]})")

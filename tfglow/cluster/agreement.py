@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tfglow import errors
 from tfglow.errors import TfglowError
@@ -12,6 +12,7 @@ MAX_GROUPS = 8
 MAX_DIFFERENCES = 12
 RESUME = "The same command resumes from the last checkpoint."
 Topics = Mapping[str, Mapping[str, Any]]
+K = TypeVar("K")
 
 
 class Failure(NamedTuple):
@@ -40,11 +41,17 @@ class Failure(NamedTuple):
         return error
 
 
+def ranks_by_value(held: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
+    """Return the ranks that hold each value, given pairs of a rank and its value."""
+    holders = defaultdict(list)
+    for rank, value in held:
+        holders[value].append(rank)
+    return holders
+
+
 def name_ranks(ranks: Iterable[int], hosts: Mapping[int, str]) -> str:
     """Return a text such as `rank 1 on node-a; ranks 8-15 on node-b`."""
-    by_host = defaultdict(list)
-    for rank in sorted(ranks):
-        by_host[hosts.get(rank, "")].append(rank)
+    by_host = ranks_by_value((rank, hosts.get(rank, "")) for rank in sorted(ranks))
     names = [_numbers(group) + (f" on {host}" if host else "") for host, group in by_host.items()]
     return "; ".join(_at_most(MAX_GROUPS, names, "hosts"))
 
@@ -63,9 +70,8 @@ def _at_most(count: int, lines: Sequence[str], things: str) -> list[str]:
 def merge_failures(failures: Mapping[int, Failure], hosts: Mapping[int, str], size: int) -> Failure:
     """Return one failure for all. It names the ranks, unless all of them failed in the same way."""
     first = failures[min(failures)]
-    groups = defaultdict(list)
-    for rank, failure in sorted(failures.items()):
-        groups[failure.summary, tuple(failure.details)].append(rank)
+    texts = {rank: (failure.summary, tuple(failure.details)) for rank, failure in failures.items()}
+    groups = ranks_by_value(sorted(texts.items()))
     if first.shared or (len(groups) == 1 and len(failures) == size):
         return first._replace(shared=True)
     blocks = []
@@ -82,9 +88,7 @@ def merge_failures(failures: Mapping[int, Failure], hosts: Mapping[int, str], si
 
 def describe_values(values: Sequence[Any], hosts: Mapping[int, str]) -> list[str]:
     """Return a line for each distinct value and its ranks, the commonest first; none if all agree."""
-    holders = defaultdict(list)
-    for rank, value in enumerate(values):
-        holders[repr(value)].append(rank)
+    holders = ranks_by_value(enumerate(map(repr, values)))
     if len(holders) == 1:
         return []
     ordered = sorted(holders.values(), key=len, reverse=True)
@@ -102,7 +106,8 @@ def find_differences(per_rank: Sequence[Topics], hosts: Mapping[int, str]) -> Fa
     topics, blocks = [], []
     for topic in dict.fromkeys(topic for each in per_rank for topic in each):
         for name in dict.fromkeys(name for each in per_rank for name in each.get(topic, {})):
-            if lines := describe_values([each.get(topic, {}).get(name) for each in per_rank], hosts):
+            lines = describe_values([each.get(topic, {}).get(name) for each in per_rank], hosts)
+            if lines:
                 topics.append(topic)
                 label = f"--{name}" if topic == "settings" else name
                 blocks.append("\n  ".join([f"{label} is", *lines]))

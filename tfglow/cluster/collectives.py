@@ -17,7 +17,7 @@ from tfglow.cluster.agreement import RESUME, Failure
 from tfglow.cluster.group import ProcessGroup
 from tfglow.cluster.mpi import INSTALL_HOROVOD
 from tfglow.engine.runtime import lean_import, muted_stderr, start_tensorflow
-from tfglow.errors import EXIT_CLUSTER_FAULT, ClusterError, TfglowError, UsageError
+from tfglow.errors import ClusterError, UsageError
 from tfglow.system import host
 from tfglow.system.communicator import Phase
 
@@ -41,10 +41,8 @@ class Probe(NamedTuple):
     lengths: Sequence[int]
 
     def __str__(self) -> str:
-        count = sum(self.lengths)
-        if len(self.lengths) == 1:
-            return f"{count} {self.dtype}"
-        return f"{count} {self.dtype} in {len(self.lengths)} tensors"
+        tensors = f" in {len(self.lengths)} tensors" if len(self.lengths) > 1 else ""
+        return f"{sum(self.lengths)} {self.dtype}{tensors}"
 
     def run(self, allreduce: Callable[[Sequence[Any], str], list[Any]], rank: int, size: int) -> int:
         """Sum this rank's share, and return how many numbers came back wrong."""
@@ -84,15 +82,12 @@ PROBES = (
 class Collectives:
     """Opens the rank's device, starts Horovod, and sums tensors. Made by `World.start_collectives`."""
 
-    def __init__(
-        self, world: ProcessGroup, deterministic: bool, verbose: bool, device: devices.Device | None = None
-    ) -> None:
-        self.size = world.size
-        self._world, self._verbose = world, verbose
-        self._hvd: Any = None
+    def __init__(self, world: ProcessGroup, device: devices.Device, deterministic: bool) -> None:
+        self.size, self.gpu = world.size, device.gpu
+        self._world, self._device = world, device
+        self._hvd: Any = None  # a process alone does not load Horovod
+        self.has_nccl = False
         self._names: set[str] = set()  # of the sums, which are their operations' names in a graph
-        self._device = device or devices.choose(world, "auto")
-        self.gpu = self._device.gpu
         with world.phase(Phase.IMPORTING):
             self._set_defaults(deterministic)
             world.together(lambda: self._import(deterministic))
@@ -106,6 +101,10 @@ class Collectives:
     @property
     def has_gpu(self) -> bool:
         return self.gpu is not None
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.has_gpu and self.has_nccl
 
     def free_memory(self) -> int:
         """Return the bytes that this rank may still take: of its GPU, or its share of the host's."""
@@ -132,9 +131,17 @@ class Collectives:
         try:
             yield
         except Exception as error:
-            if reason := self._failure_reason(error):
-                raise self._allreduce_error(reason) from error
-            raise
+            reason = self._failure_reason(error)
+            if not reason:
+                raise
+            self._world.watch.update_report(nccl_warning=_last_nccl_warning())
+            fix = f"Run `tfglow doctor` under the same launcher. {RESUME}"
+            if self.uses_nccl:
+                fix = f"Rerun with NCCL_DEBUG=INFO, and look for Xid in `dmesg`. {fix}"
+            if self._device.peers_hidden:
+                fix = f"The ranks of a host cannot see each other's GPUs. {devices.SHOW_PEERS}\n{fix}"
+            failure = Failure.of(ClusterError("an allreduce failed", reason, fix=fix))
+            raise failure._replace(secondary=True).error() from error
 
     def _failure_reason(self, error: Exception) -> str:
         """Return Horovod's message if `error` comes from one of its calls, or else ""."""
@@ -155,26 +162,6 @@ class Collectives:
         eager = FAILED_EAGERLY.search(message)
         return eager["reason"] if eager else ""
 
-    def _allreduce_error(self, reason: str) -> TfglowError:
-        details = [reason]
-        if warning := _last_nccl_warning():
-            details.append(f"NCCL's last warning: {warning}")
-        fix = f"Run `tfglow doctor` under the same launcher. {RESUME}"
-        if self.uses_nccl:
-            fix = f"Rerun with NCCL_DEBUG=INFO, and look for Xid in `dmesg`. {fix}"
-        if self._device.peers_hidden:
-            fix = f"The ranks of a host cannot see each other's GPUs. {devices.SHOW_PEERS}\n{fix}"
-        summary = "an allreduce failed"
-        return Failure("ClusterError", EXIT_CLUSTER_FAULT, summary, details, fix, secondary=True).error()
-
-    @property
-    def uses_nccl(self) -> bool:
-        return self.has_gpu and "NCCL" in self.built_with()
-
-    def built_with(self) -> list[str]:
-        """Return the transports of this Horovod; none for a process alone, which does not load it."""
-        return [] if self._hvd is None else transports(self._hvd)
-
     def _set_defaults(self, deterministic: bool) -> None:
         wanted = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.gpu else {}  # NVML's order, and nvidia-smi's
         if self.size > 1 or self._world.cores < len(host.allowed_cores()):
@@ -186,14 +173,15 @@ class Collectives:
             self._world.say("warning: --deterministic needs HOROVOD_FUSION_THRESHOLD=0, or that left unset")
 
     def _import(self, deterministic: bool) -> None:
-        start_tensorflow(self._verbose)
+        start_tensorflow(self._world.verbose)
         import tensorflow as tf
 
         if deterministic:
             tf.config.experimental.enable_op_determinism()
-        with nullcontext() if self._verbose else muted_stderr():
+        with nullcontext() if self._world.verbose else muted_stderr():
             if self.size > 1:
                 self._hvd = _import_horovod()
+                self.has_nccl = bool(self._hvd.nccl_built())
             cuda.open_device(self._device)
 
     def _pass_on_nccl_warnings(self) -> None:
@@ -237,10 +225,6 @@ class Collectives:
         return f"device: {self.size} ranks on {hosts} {'host' if hosts == 1 else 'hosts'}, {each}"
 
 
-def transports(hvd: Any) -> list[str]:
-    return [name for name in ("MPI", "NCCL", "Gloo") if getattr(hvd, f"{name.lower()}_built")()]
-
-
 def shut_down_horovod() -> None:
     """End Horovod's thread, which must not outlive MPI. It runs even if a probe has failed."""
     hvd = sys.modules.get("horovod.tensorflow")
@@ -257,7 +241,8 @@ def _import_horovod() -> Any:
         raise UsageError("Horovod cannot be loaded", str(error), fix=INSTALL_HOROVOD) from error
     if not hvd.mpi_built():
         raise UsageError("this Horovod was built without MPI", fix=INSTALL_HOROVOD)
-    if len(loaded := mpi.loaded_libraries()) > 1:  # Horovod would crash on the other's communicator
+    loaded = mpi.loaded_libraries()
+    if len(loaded) > 1:  # Horovod would crash on the other's communicator
         raise UsageError("Horovod was built for another MPI than the one in use", *loaded, fix=mpi.SAME_MPI)
     return hvd
 

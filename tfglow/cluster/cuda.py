@@ -24,7 +24,7 @@ OTHER_REASONS = re.compile(
 FULL = re.compile(r"OUT_OF_MEMORY|out of memory|OOM when")
 INSTALL_CUDA = "Run: pip install 'tensorflow[and-cuda]'."
 FREE_A_GPU = "End the processes that `nvidia-smi` lists on it, or choose another with CUDA_VISIBLE_DEVICES."
-NEWER_BUILD = "Use a TensorFlow that was built for this card, such as NVIDIA's: see docs/install.md."
+NEWER_BUILD = "Use a TensorFlow that was built for this card, such as NVIDIA's: see docs/install.md#gpus."
 
 _usable: set[str] = set()  # the GPUs on which this process has computed
 
@@ -136,9 +136,10 @@ def explain(gpu: Gpu, log: str) -> UsageError:
     reasons = reasons or OTHER_REASONS.findall(log) or log.strip().splitlines()[-1:]
     # The file that is not found may be one that the library needs.
     absent = [why.partition(":")[0] for why in libraries.values() if "cannot open" in why]
+    folders = _folders_in_wheels(absent)
     if "libcuda.so.1" in libraries:
         fix = "That is the driver's own. A container needs NVIDIA_DRIVER_CAPABILITIES=compute,utility."
-    elif folders := _folders_in_wheels(absent):
+    elif folders:
         fix = f"pip installed it where TensorFlow does not look. Add to LD_LIBRARY_PATH: {':'.join(folders)}"
     elif libraries or "built without CUDA" in log:
         fix = INSTALL_CUDA

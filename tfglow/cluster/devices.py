@@ -51,7 +51,7 @@ def choose(world: ProcessGroup, wanted: str) -> Device:
     visible = [gpu] if gpu.is_mig else [each for each in mine.visible if not each.is_mig]
     if mine.faults or any(each.is_mig for each in mine.visible):
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(each.uuid for each in visible)
-    peers = {peer.uuid for rank in world.local_ranks if (peer := assigned[rank])}
+    peers = {peer.uuid for rank, peer in enumerate(assigned) if peer and rank in world.local_ranks}
     hidden = not gpu.is_mig and not peers <= {each.uuid for each in visible}
     warning = f"the ranks of a host cannot see each other's GPUs, so NCCL's transfers may fail. {SHOW_PEERS}"
     world.warn(warning if hidden else "")
@@ -115,7 +115,8 @@ def assign(surveys: Sequence[GpuSurvey], hosts: Mapping[int, str]) -> list[Gpu |
                     return True
         return False
 
-    if left_out := [rank for rank in range(len(visible)) if not match(rank, set())]:
+    left_out = [rank for rank in range(len(visible)) if not match(rank, set())]
+    if left_out:
         raise _too_few(left_out, surveys, hosts)
     return [next(gpu for gpu in seen if owners.get(gpu.uuid) == rank) for rank, seen in enumerate(visible)]
 

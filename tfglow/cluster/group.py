@@ -17,6 +17,7 @@ from tfglow.cluster.agreement import (
     find_differences,
     merge_failures,
     name_ranks,
+    ranks_by_value,
 )
 from tfglow.cluster.watchdog.client import WatchdogClient
 from tfglow.errors import EXIT_CLUSTER_FAULT, TfglowError
@@ -78,33 +79,29 @@ class ProcessGroup(Communicator):
         """Wait at a barrier, sleeping. MPI's own waits spin, and take cores from the rank waited for."""
         arrived, began = self.comm.Ibarrier(), time.perf_counter()
         while not arrived.Test():
-            if (waited := time.perf_counter() - began) > SECONDS_OF_SPINNING:
+            waited = time.perf_counter() - began
+            if waited > SECONDS_OF_SPINNING:
                 time.sleep(min(waited / 20, LONGEST_SLEEP))
 
     def together(self, work: Callable[[], T]) -> T:
         if self.comm is None:
             return work()
-        cause = None
+        cause = failure = None
         try:
             result = work()
         except TfglowError as error:
-            cause = error
-        self.raise_together(cause)
-        return result
-
-    def raise_together(self, mine: TfglowError | None) -> None:
-        """Gather each rank's error or None. If there is any, raise on all ranks one that names them."""
-        failure = mine and Failure.of(mine)
-        if failure:
+            cause, failure = error, Failure.of(error)
             self.watch.set_pending_failure(failure)
         failures = {rank: each for rank, each in enumerate(self.allgather(failure)) if each}
         if failures:
             self.watch.set_pending_failure(None)
-            raise merge_failures(failures, self.hosts, self.size).error() from mine
+            raise merge_failures(failures, self.hosts, self.size).error() from cause
+        return result
 
     def require_same(self, what: str, value: Any) -> None:
         """Raise ClusterError on all ranks unless they hold the same value."""
-        if lines := describe_values(self.allgather(value), self.hosts):
+        lines = describe_values(self.allgather(value), self.hosts)
+        if lines:
             fix = f"Run `tfglow doctor` on these hosts. {RESUME}"
             summary = f"the ranks differ in their {what.removeprefix('the ')}"
             raise Failure("ClusterError", EXIT_CLUSTER_FAULT, summary, lines, fix, shared=True).error()
@@ -145,10 +142,10 @@ class ProcessGroup(Communicator):
     def warn(self, text: str, fix: str = "") -> None:
         """Gather each rank's warning or "", and print each distinct one once, with its ranks."""
         texts = self.allgather(f"{text}. {fix}" if text and fix else text)
-        for each in filter(None, dict.fromkeys(texts)):
-            ranks = [rank for rank, other in enumerate(texts) if other == each]
+        for each, ranks in ranks_by_value(enumerate(texts)).items():
             where = "" if len(ranks) == self.size else f"{name_ranks(ranks, self.hosts)}: "
-            self.say(f"warning: {where}{each}")
+            if each:
+                self.say(f"warning: {where}{each}")
 
     def set_defaults(self, wanted: Mapping[str, str]) -> None:
         """Set those of these variables that the user has not set, and say which."""

@@ -1,6 +1,5 @@
 """A rank's life, from before MPI starts to its exit status."""
 
-import math
 import os
 import platform
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from tfglow import __version__
 from tfglow.cluster import defaults, mpi, network
@@ -19,7 +18,6 @@ from tfglow.cluster.watchdog.client import WatchdogClient
 from tfglow.cluster.watchdog.protocol import STARTING_MPI, launch_marker
 from tfglow.cluster.world import World
 from tfglow.errors import EXIT_CLUSTER_FAULT, EXIT_INTERRUPTED, TfglowError
-from tfglow.ranges import check_number
 from tfglow.system import host
 from tfglow.system.communicator import Phase
 
@@ -44,9 +42,6 @@ class Job:
         report_dir: Path | str | None = None,
         verbose: bool = False,
     ) -> None:
-        for name, seconds in (("startup_timeout", startup_timeout), ("hang_timeout", hang_timeout)):
-            if seconds != math.inf:
-                check_number(name, seconds, least=0)
         self.status = 0
         self.placement = _find_placement()
         self._timeouts, self._verbose = (startup_timeout, hang_timeout), verbose
@@ -69,58 +64,33 @@ class Job:
             except TfglowError as error:
                 self.watch.set_pending_failure(Failure.of(error))
 
-    def join(self, check: Callable[[], Topics] = dict, agree: Topics | None = None) -> World:
-        """Run `check`, start MPI, and go on only if no rank's check failed and all agree.
-
-        `check` returns values by topic, like `agree`; a difference between ranks is named.
-        """
-        library, fresh = self._load_mpi()
-        found: Topics = {}
-        mine = None
-        with self.watch.phase(Phase.CHECKING):
-            try:
-                found = check()
-            except TfglowError as error:
-                if library is None:
-                    raise
-                mine = error
-                self.watch.set_pending_failure(Failure.of(error))
-        if library is None:
+    def join(self, agree: Topics | None = None) -> World:
+        """Start MPI, and go on only if the ranks agree on their versions and on these values, by topic."""
+        if self.placement.alone:
             self._world = World(None, self.watch, self._verbose)
             return self._world
+        interfaces, span_hosts = network.interfaces(), self.placement.may_span_hosts
+        fresh = defaults.apply(defaults.for_mpi(interfaces, span_hosts, defaults.users_settings()))
+        suspects = network.bad_settings(defaults.users_settings(), interfaces)
+        if span_hosts:
+            self.watch.update_report(suspects=suspects)
+        with self.watch.phase(Phase.JOINING, "loading MPI"):
+            library = mpi.load(self.placement)
         with self.watch.phase(Phase.JOINING, STARTING_MPI), self.watch.waiting():
             comm = mpi.start(library, self.placement)
         with self.watch.phase(Phase.JOINING, "the first message between them"):
             self._world = world = World(comm, self.watch, self._verbose)
             world.connect_watchdogs()
-            if mine is None:
-                self.watch.set_pending_failure(None)
-            world.raise_together(mine)
+            self.watch.set_pending_failure(None)  # what `foresee` found, all ranks will now find together
             self.library = mpi.library(library)
-            topics = {**(agree or {}), **found, "versions": versions() | {"MPI": self.library}}
-            world.require_agreement(topics)
+            world.require_agreement({**(agree or {}), "versions": versions() | {"MPI": self.library}})
             world.say_defaults(fresh)
-            self._warn_of_hosts(world)
+            for problem in world.duplicate_host_names():
+                world.say(f"warning: {problem}. {RENAME_HOSTS}")
+            world.warn(" ".join(suspects) if world.spans_hosts else "")
+            world.warn(world.idle_cores(), UNBIND_RANKS)
+            world.warn(host.shared_memory_problem() if world.local_size > 1 else "", host.MORE_SHARED_MEMORY)
         return world
-
-    def _load_mpi(self) -> tuple[Any, dict[str, str]]:
-        """Return mpi4py's module (None for a process alone), and the defaults that were set for it."""
-        if self.placement.alone:
-            return None, {}
-        interfaces, span_hosts = network.interfaces(), self.placement.may_span_hosts
-        fresh = defaults.apply(defaults.for_mpi(interfaces, span_hosts, defaults.users_settings()))
-        if span_hosts:
-            self.watch.update_report(suspects=network.bad_settings(defaults.users_settings(), interfaces))
-        with self.watch.phase(Phase.JOINING, "loading MPI"):
-            return mpi.load(self.placement), fresh
-
-    def _warn_of_hosts(self, world: World) -> None:
-        for problem in world.duplicate_host_names():
-            world.say(f"warning: {problem}. {RENAME_HOSTS}")
-        bad = network.bad_settings(defaults.users_settings(), world.members[world.rank].interfaces)
-        world.warn(" ".join(bad) if world.spans_hosts else "")
-        world.warn(world.idle_cores(), UNBIND_RANKS)
-        world.warn(host.shared_memory_problem() if world.local_size > 1 else "", host.MORE_SHARED_MEMORY)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
@@ -196,6 +166,7 @@ def _flush() -> None:
 
 
 def _tell_launch(event: str) -> None:
-    if marker := launch_marker(event):
+    marker = launch_marker(event)
+    if marker:
         with suppress(OSError):
             os.write(2, f"{marker}\n".encode())

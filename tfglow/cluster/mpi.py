@@ -53,10 +53,11 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     def placed(launcher: str, rank_variable: str, size: int, local_size: int) -> Placement:
         return Placement(launcher, rank_variable, number(rank_variable), size, local_size)
 
-    if size := number("OMPI_COMM_WORLD_SIZE"):
+    size = number("OMPI_COMM_WORLD_SIZE")
+    if size:
         return placed(OPEN_MPI, "OMPI_COMM_WORLD_RANK", size, number("OMPI_COMM_WORLD_LOCAL_SIZE"))
-    tasks = number("SLURM_STEP_NUM_TASKS")
-    if (size := number("PMI_SIZE")) and ("MPI_LOCALNRANKS" in env or not tasks):
+    size, tasks = number("PMI_SIZE"), number("SLURM_STEP_NUM_TASKS")
+    if size and ("MPI_LOCALNRANKS" in env or not tasks):
         return placed(HYDRA, "PMI_RANK", size, number("MPI_LOCALNRANKS"))
     # A batch script has SLURM_NTASKS but no step, and `srun --pty bash` gives a terminal to one task only.
     if tasks and "SLURM_PTY_PORT" not in env:
@@ -89,7 +90,8 @@ def is_alive(process: psutil.Process) -> bool:
 
 def load(placement: Placement) -> Any:
     """Return the module `mpi4py.MPI`, without starting MPI."""
-    if missing := [name for name in ("horovod", "mpi4py") if importlib.util.find_spec(name) is None]:
+    missing = [name for name in ("horovod", "mpi4py") if importlib.util.find_spec(name) is None]
+    if missing:
         raise UsageError(
             f"{placement.launcher} started several ranks, and they cannot work together without Horovod",
             f"not installed: {', '.join(missing)}",

@@ -27,7 +27,7 @@ class World(ProcessGroup):
     def start_collectives(self, deterministic: bool = False, device: str = "auto") -> Collectives:
         """Check and pin the GPU, start TensorFlow and Horovod, and try an allreduce."""
         if self.collectives is None:
-            self.collectives = Collectives(self, deterministic, self.verbose, self.choose_device(device))
+            self.collectives = Collectives(self, self.choose_device(device), deterministic)
         return self.collectives
 
     def leave(self, status: int = 0) -> None:

@@ -34,7 +34,8 @@ class Mpiexec(NamedTuple):
 
 def identify(words: Sequence[str], seconds: float) -> Mpiexec:
     """Find this mpiexec on the PATH, and ask which MPI it belongs to."""
-    if not (path := shutil.which(words[0])):
+    path = shutil.which(words[0])
+    if not path:
         raise UsageError(
             f"{words[0]} is not on the PATH",
             fix="Install an MPI (apt-get install openmpi-bin libopenmpi-dev), or load your cluster's module.",

@@ -37,7 +37,7 @@ class Watchdog:
         self._from_rank, self._to_rank = from_rank, to_rank
         self._monitor = RankMonitor(config)
         self._coordinator = Coordinator(config, self._monitor)
-        self._alarm, self._long_wait = asyncio.Event(), asyncio.Event()
+        self._alarm, self._tasks = asyncio.Event(), asyncio.TaskGroup()
         # `tfglow launch` asks the ranks to save by itself, and ends mpiexec only to abort them.
         launcher = None if LAUNCH_TOKEN in os.environ else self._monitor.launcher
         self._hold = LauncherHold(launcher, tells_the_user=config.rank == 0)
@@ -56,15 +56,13 @@ class Watchdog:
     async def run(self) -> NoReturn:
         coordinator, monitor = self._coordinator, self._monitor
         await coordinator.channel.listen_on_host()
-        async with asyncio.TaskGroup() as group:
-            for task in (self._listen_to_rank, self._poll, self._handle_alarms, self._explain_waits):
-                group.create_task(task())
-            group.create_task(coordinator.find_unreachable_hosts())
-            group.create_task(coordinator.follow_neighbour())
+        async with self._tasks:
+            for task in (self._listen_to_rank, self._poll, self._handle_alarms):
+                self._tasks.create_task(task())
+            self._tasks.create_task(coordinator.find_unreachable_hosts())
             status, reason = await coordinator.outcome
             self._hold.release()
-            if marker := launch_marker(f"ended {status}"):
-                await show(marker)
+            await show(launch_marker(f"ended {status}"))
             self._tell_rank(exit=status, reason=reason)
             await monitor.process.ensure_exit(status)
             await asyncio.sleep(0.05)  # for the answers that are on their way out
@@ -79,8 +77,9 @@ class Watchdog:
 
     async def _listen_to_rank(self) -> None:
         with suppress(ConnectionError):
-            while (line := await self._from_rank.readline()).endswith(b"\n"):
-                await self._handle_message(*json.loads(line))
+            async for line in self._from_rank:
+                if line.endswith(b"\n"):  # or else the rank died while it wrote
+                    await self._handle_message(*json.loads(line))
         self._monitor.died()
         self._alarm.set()
 
@@ -121,22 +120,12 @@ class Watchdog:
             before, signalled = time.monotonic(), monitor.facts.stop_signal
             await asyncio.sleep(POLL_SECONDS)
             monitor.advance(min(time.monotonic() - before, LONGEST_POLL))
-            first_signal = (
-                monitor.facts.stop_signal and not signalled and not self._coordinator.outcome.done()
-            )
-            # Said at once, since the launcher may not live to pass on anything later.
-            if first_signal and (notice := describe_stop(monitor.report())):
-                await show(notice)
+            if monitor.facts.stop_signal and not signalled and not self._coordinator.outcome.done():
+                await show(describe_stop(monitor.report()))  # now: the launcher may not live to pass on more
             if monitor.must_end or monitor.overdue:
                 self._alarm.set()
             if monitor.timer.take_notice():
-                self._long_wait.set()
-
-    async def _explain_waits(self) -> None:
-        while True:
-            await self._long_wait.wait()
-            self._long_wait.clear()
-            await self._coordinator.explain_wait()
+                self._tasks.create_task(self._coordinator.explain_wait())
 
     async def _handle_alarms(self) -> None:
         monitor, coordinator = self._monitor, self._coordinator
@@ -146,9 +135,8 @@ class Watchdog:
                 await self._alarm.wait()
             if monitor.final_status is not None:  # the work is done and saved: only MPI_Finalize is stuck
                 return coordinator.end_own_rank(monitor.final_status)
-            if reports := await (
-                coordinator.last_reports() if monitor.must_end else coordinator.confirm_hang()
-            ):
+            reports = await (coordinator.last_reports() if monitor.must_end else coordinator.confirm_hang())
+            if reports:
                 return await coordinator.end_job(reports)
             await until(lambda: monitor.must_end, SECONDS_BETWEEN_HANG_CHECKS)
 

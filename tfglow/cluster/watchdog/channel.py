@@ -94,7 +94,8 @@ class Channel:
         attempts = [asyncio.create_task(self._try(rank, address, question)) for address in addresses]
         try:
             for attempt in asyncio.as_completed(attempts):
-                if (answer := await attempt) is not None:
+                answer = await attempt
+                if answer is not None:
                     return answer
         finally:
             for task in attempts:

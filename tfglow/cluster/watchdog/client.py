@@ -103,7 +103,7 @@ class WatchdogClient:
 
     def _beat(self, **fields: Any) -> None:
         self._heartbeat = self._heartbeat._replace(changes=self._heartbeat.changes + 1, **fields)
-        self._heartbeat.write(self._memory)
+        self._memory[:] = HEARTBEAT_LAYOUT.pack(*self._heartbeat)
 
     def _set_state(self, doing: tuple[str, str], waiting: bool) -> None:
         self._beat(waiting=waiting)
@@ -130,7 +130,8 @@ class WatchdogClient:
         return self._in_state(self._doing, waiting=True)
 
     def progress(self, detail: str = "") -> None:
-        if (now := time.monotonic()) - self._last_progress >= SECONDS_BETWEEN_PROGRESS:
+        now = time.monotonic()
+        if now - self._last_progress >= SECONDS_BETWEEN_PROGRESS:
             self._last_progress = now
             self._send("progress", detail, droppable=True)
 
@@ -159,7 +160,8 @@ class WatchdogClient:
     def listen(self, everywhere: bool) -> int:
         """Have the watchdog listen for the others, on loopback or on all interfaces. Return its port."""
         self._send("listen", everywhere)
-        if not (port := self._ports.get()):
+        port = self._ports.get()
+        if not port:
             raise ClusterError("the watchdog could not start", fix="Its own message is above.")
         return port
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -25,7 +24,6 @@ SECONDS_FOR_LATECOMERS = 6.0
 SECONDS_FOR_RANK_0S_HOST = 8.0
 SECONDS_FOR_THE_REPORTER = 35.0
 
-SECONDS_BETWEEN_HEARTBEATS = 3.0
 SECONDS_TO_CONFIRM = 0.5
 SECONDS_FOR_LIKE_FAILURES = 0.3
 CONNECTION_ATTEMPTS = 5
@@ -103,15 +101,6 @@ class Coordinator:
 
     def _snapshot(self, reports: Reports) -> JobSnapshot:
         return JobSnapshot(reports, self.channel.rank, self.channel.size, self._hosts)
-
-    async def follow_neighbour(self) -> None:
-        """Remember what the next rank was last doing: it may freeze, or be cut off, with its watchdog."""
-        await self.channel.connected.wait()
-        neighbour = (self.channel.rank + 1) % self.channel.size
-        while True:
-            if last := (await self._reports([neighbour])).get(neighbour):
-                self._monitor.facts.neighbour = [neighbour, last.doing, time.time()]
-            await asyncio.sleep(SECONDS_BETWEEN_HEARTBEATS)
 
     async def find_unreachable_hosts(self) -> None:
         """Warn of the hosts that a firewall hides from this one."""
@@ -208,21 +197,22 @@ class Coordinator:
         text = diagnosis.message
         if diagnosis.file_text:
             seconds = SECONDS_TO_WRITE + SECONDS_TO_ANSWER
-            if path := await self.channel.ask(writer.rank, {"write": diagnosis.file_text}, seconds):
+            path = await self.channel.ask(writer.rank, {"write": diagnosis.file_text}, seconds)
+            if path:
                 text += f"\n  Every rank's events and stacks: {path} on {writer.host}"
-        if text:
-            await show(text)
+        await show(text)
 
 
 async def show(text: str) -> None:
-    """Write a line to standard error, over any progress bar."""
+    """Write a line to standard error, over any progress bar. An empty one is left out."""
 
     def write() -> None:
         wipe_bar = "\r\x1b[K" if os.isatty(2) else ""
         with open(2, "wb", closefd=False) as stream:
             stream.write(f"{wipe_bar}{text}\n".encode(errors="backslashreplace"))
 
-    await _try_in_thread(write)
+    if text:
+        await _try_in_thread(write)
 
 
 async def write_diagnosis(folder: str, text: str) -> str:
@@ -239,14 +229,7 @@ async def write_diagnosis(folder: str, text: str) -> str:
 
 async def _try_in_thread(write: Callable[[], None]) -> bool:
     """Return whether `write` succeeded in time. The terminal or the storage may be the thing that hangs."""
-    done = threading.Event()
-
-    def attempt() -> None:
-        with suppress(OSError):
-            write()
-            done.set()
-
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    await until(lambda: not thread.is_alive(), SECONDS_TO_WRITE)
-    return done.is_set()
+    with suppress(OSError):  # which includes TimeoutError
+        await asyncio.wait_for(asyncio.to_thread(write), SECONDS_TO_WRITE)
+        return True
+    return False

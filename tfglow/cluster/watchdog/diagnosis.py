@@ -90,17 +90,21 @@ def diagnose(job: JobSnapshot, local_size: int = 0) -> Diagnosis:
     """Return why the job ends. Each cause can bring about those below it, so the first one is named."""
     failures = {report.rank: Failure(*report.failure) for report in job.reports if report.failure}
     primary = {rank: failure for rank, failure in failures.items() if not failure.secondary}
-    if foreseen := {rank: failure for rank, failure in primary.items() if failure.foreseen}:
+    foreseen = {rank: failure for rank, failure in primary.items() if failure.foreseen}
+    orphans = [report for report in job.reports if report.orphaned and not report.stop_signal]
+    dead = [report for report in job.reports if report.died_at]
+    if foreseen:
         return _failed(job, foreseen)
-    if orphans := [report for report in job.reports if report.orphaned and not report.stop_signal]:
+    if orphans:
         summary = f"the launcher of {job.name(orphans)} has gone, so the job was ended"
         return _with_file(job, ClusterError(summary, fix=RESUME))
-    if dead := [report for report in job.reports if report.died_at]:
+    if dead:
         return _died(job, min(dead, key=lambda report: (bool(report.stop_signal), report.died_at)))
     if failures:
         return _failed(job, primary or failures)
-    if signalled := [report for report in job.reports if report.stop_signal and report.must_end]:
-        return _stopped(signalled[0])
+    for report in job.reports:
+        if report.stop_signal and report.must_end:
+            return _stopped(report)
     return _hung(job, local_size)
 
 
@@ -162,7 +166,7 @@ def _hung(job: JobSnapshot, local_size: int) -> Diagnosis:
     late = next((report for report in job.stuck if report.overdue), job.me)
     summary, causes = _blame(job, local_size)
     waiting = "only waiting" if job.stuck or (job.silent and job.joined) else "waiting"
-    details = [*_silent_lines(job), *_grouped(job, job.stuck, "stuck"), *_grouped(job, job.waiting, waiting)]
+    details = _grouped(job, job.stuck, "stuck") + _grouped(job, job.waiting, waiting)
     for report in job.stuck[:2] or job.waiting[:1]:
         details += _excerpt(report)
     fix = f"The deadline was {late.limit:.0f} s ({late.flag}). Raise it if the job was only slow."
@@ -172,7 +176,9 @@ def _hung(job: JobSnapshot, local_size: int) -> Diagnosis:
 def _blame(job: JobSnapshot, local_size: int) -> tuple[str, list[str]]:
     """Return the summary of a hang, and its likely causes."""
     me = job.me
-    if frozen := [report for report in job.stuck if report.state == "stopped"]:
+    frozen = [report for report in job.stuck if report.state == "stopped"]
+    stuck = job.reports if job.size == 1 else job.stuck
+    if frozen:
         return f"{job.name(frozen)} froze while {frozen[0].doing}", FROZEN
     if job.silent and job.joined:
         names, lost = name_ranks(job.silent, job.hosts), ", ".join(job.lost_hosts)
@@ -181,7 +187,7 @@ def _blame(job: JobSnapshot, local_size: int) -> tuple[str, list[str]]:
             f"{lost} crashed, or was taken away.",
         ]
         return f"{names} stopped answering {me.host} while the job was {me.doing}", cut if lost else FROZEN
-    if stuck := job.reports if job.size == 1 else job.stuck:
+    if stuck:
         return f"{job.name(stuck)} stopped making progress while {stuck[0].doing}", _causes_of_stall(stuck[0])
     if job.silent and local_size == job.size:
         return f"{name_ranks(job.silent, dict.fromkeys(job.silent, me.host))} never joined", ABSENT
@@ -207,15 +213,6 @@ def _causes_of_silence(report: Report) -> list[str]:
     return [slow, lost] if report.busy else [lost, slow]
 
 
-def _silent_lines(job: JobSnapshot) -> list[str]:
-    lines = []
-    for rank, doing, heard_at in (report.neighbour for report in job.reports if report.neighbour):
-        if rank in job.silent:
-            name = name_ranks([rank], job.hosts)
-            lines.append(f"silent: {name}, {doing} when last heard, at {_ago(time.time() - heard_at)}")
-    return lines
-
-
 def _grouped(job: JobSnapshot, reports: Sequence[Report], label: str) -> list[str]:
     groups = defaultdict(list)
     for report in reports:
@@ -223,12 +220,10 @@ def _grouped(job: JobSnapshot, reports: Sequence[Report], label: str) -> list[st
     lines = []
     for (doing, state), group in list(groups.items())[:MAX_GROUPS]:
         note = {"stopped": "; its process is stopped", "blocked": "; blocked in the kernel"}.get(state, "")
-        lines.append(f"{label}: {job.name(group)}, {doing}, since {_ago(group[0].quiet)}{note}")
+        seconds = group[0].quiet
+        since = time.strftime("%H:%M:%S", time.localtime(time.time() - seconds))
+        lines.append(f"{label}: {job.name(group)}, {doing}, since {since} ({seconds:.0f} s ago){note}")
     return lines
-
-
-def _ago(seconds: float) -> str:
-    return f"{time.strftime('%H:%M:%S', time.localtime(time.time() - seconds))} ({seconds:.0f} s ago)"
 
 
 def _excerpt(report: Report) -> list[str]:
@@ -238,7 +233,8 @@ def _excerpt(report: Report) -> list[str]:
     *others, main = _threads(report.stack)
     if main:
         lines += ["its main thread, innermost call first:", *(f"  {at}" for at in main[:FRAMES_ON_SCREEN])]
-    if active := dict.fromkeys(frames[0] for frames in others if frames and not IDLE_FRAME.search(frames[0])):
+    active = dict.fromkeys(frames[0] for frames in others if frames and not IDLE_FRAME.search(frames[0]))
+    if active:
         lines += ["its other threads are at:", *(f"  {at}" for at in list(active)[:FRAMES_ON_SCREEN])]
     return lines
 
@@ -262,7 +258,8 @@ def describe_wait(job: JobSnapshot) -> str:
     """Return a line that says what a long wait is for."""
     me, still = job.me, f"after {job.me.quiet:.0f} s, still"
     working = [r for r in job.reports if r is not me and (not r.waiting or r.state == "stopped")]
-    if behind := [r for r in working if me.waiting or r.state != "running" or r.phase != me.phase]:
+    behind = [r for r in working if me.waiting or r.state != "running" or r.phase != me.phase]
+    if behind:
         what = "stopped" if behind[0].state == "stopped" else behind[0].doing
         return f"{still} waiting for {job.name(behind)}: {what}"
     if job.silent and (job.joined or me.detail == STARTING_MPI):
@@ -275,8 +272,6 @@ def describe_wait(job: JobSnapshot) -> str:
 def describe_stop(report: Report) -> str:
     """Return what to tell the user when a rank has received its first stop signal, or "" if nothing."""
     will_save = report.saves_on_signal and not (report.failure or report.must_end)
-    if report.rank != 0 or not will_save or report.phase == Phase.EXITING.name:
-        return ""
-    if report.stop_signal == "SIGINT":
+    if report.rank == 0 and report.stop_signal == "SIGINT" and will_save and report.phase != "EXITING":
         return "stopping after this step, with a checkpoint; Ctrl-C again ends it at once"
     return ""

@@ -103,7 +103,8 @@ class ProgressTimer:
     def take_notice(self) -> bool:
         """Return whether to announce this wait: once it is unusually long, and whenever it has doubled."""
         unusual = min(max(FIRST_NOTICE, 3 * self.slowest_step), self.deadline().seconds / 2)
-        if due := self.quiet >= max(unusual, 2 * self._noticed_at):
+        due = self.quiet >= max(unusual, 2 * self._noticed_at)
+        if due:
             self._noticed_at = self.quiet
         return due
 
@@ -140,7 +141,8 @@ class RankMonitor:
         return self.timer.overdue(stopped=self.facts.state == "stopped")
 
     def read_heartbeat(self) -> None:
-        if (heartbeat := Heartbeat.read(self._memory)) != self._heartbeat:
+        heartbeat = Heartbeat(*HEARTBEAT_LAYOUT.unpack(self._memory))
+        if heartbeat != self._heartbeat:
             if heartbeat.step != self._heartbeat.step:
                 self.timer.step_done(heartbeat.step, heartbeat.seconds)
             self._heartbeat, self.timer.waiting = heartbeat, heartbeat.waiting

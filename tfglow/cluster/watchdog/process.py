@@ -46,8 +46,8 @@ class RankProcess:
         self.on_signal: Callable[[int], None] = lambda number: None
         self._process = psutil.Process(pid)
         self._stack_file, self._signal_pipe = stack_file, signal_pipe
-        self._dump_ends = [0]  # where each complete dump ends in the stack file
-        self._dump_requested = False
+        self._dump_start: int | None = None  # in the stack file, once a dump has been asked for
+        self._dumped = False
         self._oom_kills_at_start = host.oom_kills()
         self._cpu_times: dict[int, float] = {}  # by thread
         self._sampled_at, self._busy = 0.0, False
@@ -66,7 +66,8 @@ class RankProcess:
 
     def is_busy(self) -> bool:
         """Return whether it computed in the last second or so, leaving out its busy-waiting threads."""
-        if (seconds := time.monotonic() - self._sampled_at) >= 1:
+        seconds = time.monotonic() - self._sampled_at
+        if seconds >= 1:
             with suppress(psutil.Error):
                 now = {thread.id: thread.user_time + thread.system_time for thread in self._process.threads()}
                 used = sum(now[id] - self._cpu_times.get(id, 0) for id in now.keys() - self.spinning_threads)
@@ -84,42 +85,29 @@ class RankProcess:
                 self.on_signal(number)
                 if number in STOP_SIGNALS:
                     self.stop_signals.append(signal.Signals(number))
-                elif number == STACK_SIGNAL:
-                    self._dump_requested = False
-                    # A request that arrives while faulthandler reinstalls its handler writes nothing.
-                    if (size := os.fstat(self._stack_file).st_size) > self._dump_ends[-1]:
-                        self._dump_ends.append(size)
+                elif number == STACK_SIGNAL and self._dump_start is not None:
+                    self._dumped = True
         return True
 
     async def stacks(self, seconds: float) -> str:
-        """Return every Python thread's stack, or the report of a crash. Concurrent callers share a dump.
+        """Return every Python thread's stack, or the report of a crash. The job is ending, so one dump does.
 
         A process that is blocked in the kernel writes none, so the wait ends after `seconds`. A stopped one
         is woken for the instant that this takes.
         """
         self.read_signals()
-        index, stopped = len(self._dump_ends), self.state() == "stopped"
-        self._poll_dump(index)
-        if stopped:
+        must_wake = self.state() == "stopped" and not self._dumped
+        if self._dump_start is None:
+            self._dump_start = os.fstat(self._stack_file).st_size
+            self.send(STACK_SIGNAL)
+        if must_wake:
             self.send(signal.SIGCONT)
-        await until(lambda: self._poll_dump(index), seconds)
-        if stopped:
+        await until(lambda: not self.read_signals() or self._dumped or self.exiting or self.gone, seconds)
+        if must_wake:
             self.send(signal.SIGSTOP)
         text = os.pread(self._stack_file, os.fstat(self._stack_file).st_size, 0).decode("ascii", "replace")
-        if crash := CRASH.search(text):
-            return text[crash.start() :]
-        ends = [*self._dump_ends, len(text)]
-        return text[ends[index - 1] : ends[index]]
-
-    def _poll_dump(self, index: int) -> bool:
-        """Return whether the wait for this dump is over. If not, request it, unless that is done already."""
-        self.read_signals()
-        if len(self._dump_ends) > index or self.exiting or self.gone:
-            return True
-        if not self._dump_requested:
-            self._dump_requested = True
-            self.send(STACK_SIGNAL)
-        return False
+        crash = CRASH.search(text)
+        return text[crash.start() if crash else self._dump_start :]
 
     async def ensure_exit(self, status: int) -> None:
         """Wait for the rank, which has been told to exit with `status`, and force it if it does not."""
@@ -132,7 +120,7 @@ class RankProcess:
         self.send(signal.SIGKILL)
 
     def send(self, number: int) -> None:
-        if self.gone:
+        if self.gone or (self.exiting and number == STACK_SIGNAL):
             return
         if number == STACK_SIGNAL and hasattr(LIBC, "tgkill"):  # since glibc 2.30
             # To the main thread: dumped from another, its stack would change while it is being read.

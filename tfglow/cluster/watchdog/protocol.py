@@ -1,7 +1,6 @@
 """What a rank, its watchdog, the other watchdogs and `tfglow launch` share."""
 
 import ctypes
-import mmap
 import os
 import re
 import signal
@@ -15,7 +14,7 @@ from tfglow.errors import EXIT_CLUSTER_FAULT
 from tfglow.system.communicator import Phase
 
 # Raise the number whenever a message between ranks or watchdogs changes.
-RELEASE = f"{__version__} (protocol 3)"
+RELEASE = f"{__version__} (protocol 4)"
 MAX_TIMEOUT = 10**9  # in seconds, which is as good as never
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
@@ -54,13 +53,6 @@ class Heartbeat(NamedTuple):
     seconds: float = 0.0
     waiting: bool = False
 
-    def write(self, memory: mmap.mmap) -> None:
-        memory[:] = HEARTBEAT_LAYOUT.pack(*self)
-
-    @classmethod
-    def read(cls, memory: mmap.mmap) -> "Heartbeat":
-        return cls(*HEARTBEAT_LAYOUT.unpack(memory))
-
 
 @dataclass
 class Report:
@@ -91,7 +83,6 @@ class Report:
     nccl_warning: str = ""  # the last one in the rank's process
     events: list[str] = field(default_factory=list)
     stack: str = ""
-    neighbour: list | None = None  # the next rank, what it was doing when last heard, and when that was
 
     @property
     def doing(self) -> str:

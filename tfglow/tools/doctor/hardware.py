@@ -1,12 +1,11 @@
 """Checks of the GPUs, the PCIe tree above them, and InfiniBand, from NVML and sysfs."""
 
-import ctypes
 import os
 import re
 import resource
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from ctypes.util import find_library
 from pathlib import Path
 
 from tfglow.cluster import cuda, devices
@@ -52,7 +51,8 @@ def check_cuda(visible: Sequence[host.Gpu], seconds: float) -> Iterator[Finding]
     """Check that TensorFlow can compute on the GPU that training would take. For a process alone."""
     if not visible:
         return
-    if error := cuda.why_unusable(visible[0], seconds):
+    error = cuda.why_unusable(visible[0], seconds)
+    if error:
         yield failure_of("CUDA", error)
     else:
         yield Finding("CUDA", PASS, f"TensorFlow computes on {visible[0]}")
@@ -71,13 +71,15 @@ def _check_gpu(gpu: host.Gpu) -> Finding:
 
 
 def check_acs(root: Path = Path("/")) -> Iterator[Finding]:
-    if len(cards := host.pci_cards(host.NVIDIA_GPU, root)) < 2:
+    cards = host.pci_cards(host.NVIDIA_GPU, root)
+    if len(cards) < 2:
         yield Finding("ACS", PASS, "matters only between GPUs")
         return
     bridges = sorted({above for card in cards for above in card.parents if PCI_ADDRESS.fullmatch(above.name)})
     spaces = {bridge.name: (bridge / "config").read_bytes() for bridge in bridges}
     redirects = ACS_SOURCE_VALIDATION | ACS_REQUEST_REDIRECT | ACS_COMPLETION_REDIRECT
-    if enabled := [name for name, space in spaces.items() if _acs_control(space) & redirects]:
+    enabled = [name for name, space in spaces.items() if _acs_control(space) & redirects]
+    if enabled:
         fix = f"On bare metal, turn ACS off in the BIOS; a virtual machine needs it. {NO_P2P}"
         yield Finding("ACS", WARN, f"on at {', '.join(enabled)}: transfers between GPUs are diverted", fix)
     elif any(len(space) < EXTENDED_CAPABILITIES for space in spaces.values()):
@@ -100,7 +102,8 @@ def _acs_control(space: bytes) -> int:
 
 
 def check_iommu(root: Path = Path("/")) -> Iterator[Finding]:
-    if len(cards := host.pci_cards(host.NVIDIA_GPU, root)) < 2:
+    cards = host.pci_cards(host.NVIDIA_GPU, root)
+    if len(cards) < 2:
         yield Finding("IOMMU", PASS, "matters only between GPUs")
         return
     groups = [card / "iommu_group" for card in cards]
@@ -120,7 +123,8 @@ def check_infiniband(root: Path = Path("/"), env: Mapping[str, str] = os.environ
     if not ports and not host.pci_cards(host.MELLANOX_INFINIBAND, root):
         yield Finding("InfiniBand", PASS, "none; hosts talk over TCP")
         return
-    if obstacle := _infiniband_obstacle(root, env, ports, active):
+    obstacle = _infiniband_obstacle(root, env, ports, active)
+    if obstacle:
         cause, fix = obstacle
         yield Finding("InfiniBand", WARN, f"present, but NCCL will fall back to sockets: {cause}", fix)
     else:
@@ -145,15 +149,9 @@ def _infiniband_obstacle(
         return "/dev/infiniband/uverbs* cannot be opened", "Give Docker --device /dev/infiniband."
     if env.get("NCCL_IB_DISABLE", "0") != "0" or env.get("NCCL_NET", "").lower() == "socket":
         return "NCCL_IB_DISABLE or NCCL_NET tells it to", "Remove that setting."
-    if not has_verbs_library():
+    if not find_library("ibverbs"):
         return "libibverbs is missing", "apt-get install libibverbs1 ibverbs-providers"
     return None
-
-
-def has_verbs_library() -> bool:
-    with suppress(OSError):
-        return bool(ctypes.CDLL("libibverbs.so.1"))
-    return False
 
 
 def check_locked_memory(limit: int) -> Finding:

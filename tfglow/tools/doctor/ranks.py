@@ -32,8 +32,8 @@ def check_hosts(world: World) -> list[Finding]:
 
 
 def check_binding(world: World) -> Iterator[Finding]:
-    cores = world.local_cores
-    if idle := world.idle_cores():
+    cores, idle = world.local_cores, world.idle_cores()
+    if idle:
         yield Finding("core binding", WARN, idle, UNBIND_RANKS)
     elif world.local_size > cores:
         detail = f"{world.local_size} ranks share {cores} cores"
@@ -127,7 +127,8 @@ def close_nccl_log(log: Path | None, findings: Sequence[Finding]) -> list[Findin
 
 
 def check_nccl_network(log: str, has_infiniband: bool) -> Finding:
-    if not (chosen := dict.fromkeys(re.findall(r"NCCL INFO Using network (\S+)", log))):
+    chosen = dict.fromkeys(re.findall(r"NCCL INFO Using network (\S+)", log))
+    if not chosen:
         fix = "Look for 'Using network' with NCCL_DEBUG=INFO."
         return Finding("NCCL network", UNKNOWN, "its log does not say", fix)
     if "Socket" in chosen and has_infiniband:

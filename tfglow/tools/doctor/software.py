@@ -58,19 +58,18 @@ def check_launcher(placement: mpi.Placement, seconds: float) -> Iterator[Finding
 
 def check_horovod(has_gpu: bool, seconds: float) -> Iterator[Finding]:
     """Check that Horovod loads. For a process alone, since ranks load it themselves."""
+    found = load_in_child("horovod", seconds)
     if "horovod" not in versions():
         yield Finding("Horovod", WARN, "not installed, so only one process can train", INSTALL)
-    elif (found := load_in_child("horovod", seconds)).problem:
+    elif found.problem:
         yield Finding("Horovod", FAIL, f"cannot be used: {' '.join(found.problem.split())}", INSTALL)
     else:
-        yield judge_horovod(found.built_with, has_gpu)
+        yield judge_horovod(found.has_nccl, has_gpu)
 
 
-def judge_horovod(built_with: Sequence[str], has_gpu: bool) -> Finding:
-    detail = f"built with {', '.join(built_with)}" + ("" if "NCCL" in built_with else ", without NCCL")
-    if "MPI" not in built_with:
-        return Finding("Horovod", FAIL, f"{detail}, and without MPI", INSTALL)
-    if has_gpu and "NCCL" not in built_with:
+def judge_horovod(has_nccl: bool, has_gpu: bool) -> Finding:
+    detail = "built with MPI and NCCL" if has_nccl else "built with MPI, without NCCL"
+    if has_gpu and not has_nccl:
         slow = f"{detail}: gradients take a slow way through the host's memory"
         return Finding("Horovod", WARN, slow, f"{INSTALL} --gpu")
     return Finding("Horovod", PASS, detail)
@@ -90,7 +89,8 @@ def check_interfaces(
 
 
 def check_shared_memory(folder: Path = host.SHARED_MEMORY) -> Iterator[Finding]:
-    if problem := host.shared_memory_problem(folder):
+    problem = host.shared_memory_problem(folder)
+    if problem:
         yield Finding("/dev/shm", WARN, problem, host.MORE_SHARED_MEMORY)
     else:
         yield Finding("/dev/shm", PASS, f"{shutil.disk_usage(folder).free / host.GIB:.1f} GiB free")

@@ -65,7 +65,8 @@ class Pip:
             for line in process.stdout or ():
                 log.write(line)
                 lines.append(line.strip())
-                if (made := MAKE_PERCENT.match(line)) and int(made[1]) > percent:
+                made = MAKE_PERCENT.match(line)
+                if made and int(made[1]) > percent:
                     progress.advance(int(made[1]) - percent, f"{time.monotonic() - started:.0f} s so far")
                     percent = int(made[1])
         if process.returncode:
@@ -79,7 +80,7 @@ def inspect(package: str, mpi: Mpi | None, gpu: bool = False) -> Installed:
     found = load_in_child(package)
     if not found.problem and mpi and str(mpi.library) not in found.mpi_libraries:
         found.problem = f"it loads {', '.join(found.mpi_libraries)}, but {mpi.wrapper} links {mpi.library}"
-    if not found.problem and gpu and "NCCL" not in found.built_with:
+    if not found.problem and gpu and not found.has_nccl:
         found.problem = "it was built without NCCL"
     return found
 
@@ -107,17 +108,23 @@ def install(gpu: bool, force: bool = False, archive: Path | None = None) -> Inst
     with _locked_cache() as cache:
         pip = Pip(cache / "build.log")
         if mpi4py.problem:
-            _install_mpi4py(pip, cache, mpi)
+            _install_mpi4py(pip, mpi)
         if not horovod.problem:
             return horovod
         tell(f"Horovod: {horovod.problem}")
         folder = cache / wheel_key(mpi, cuda)
         if force or not any(folder.glob("*.whl")):
-            with _building_into(folder) as work:
-                _build_horovod(pip, work, archive or _fetch(pip, cache), mpi, cuda)
+            toolchain.require_compiler()
+            with tempfile.TemporaryDirectory(prefix="tfglow-build-") as work:
+                built = _build_horovod(pip, Path(work), archive or _fetch(pip, cache), mpi, cuda)
+                with os_errors(UsageError, "write to", folder), atomic_file(folder / built.name) as file:
+                    file.write(built.read_bytes())
         elif archive:
             tell(UNUSED_SOURCE)
-        _install_wheel(pip, folder)
+        wheel = max(folder.glob("*.whl"))
+        # Another build of the same version must be replaced, but what it depends on must not.
+        pip(f"installing {wheel}", "install", "--force-reinstall", "--no-deps", wheel)
+        pip("installing what it needs", "install", wheel)
     return _require("the new Horovod", inspect("horovod", mpi, gpu), f"Rebuild it with --force. {OTHER_MPI}")
 
 
@@ -144,20 +151,10 @@ def _locked_cache() -> Iterator[Path]:
 
 def wheel_key(mpi: Mpi, cuda: Cuda | None) -> str:
     """Return a folder name that differs whenever a wheel built earlier would not fit."""
-    tensorflow = _tensorflow_release()
+    system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), toolchain.own_cpp_library()
     gpu = cuda and (cuda.version, cuda.architectures, _nccl_search_path(cuda))
-    return f"{tensorflow}-{'nccl' if cuda else 'cpu'}-{_key(mpi, source.FIXUPS, gpu)}"
-
-
-def _key(mpi: Mpi, *more: object) -> str:
-    facts = (
-        sysconfig.get_config_var("SOABI"),
-        platform.libc_ver(),
-        toolchain.own_cpp_library(),
-        mpi.library,
-        *more,
-    )
-    return f"{sys.implementation.cache_tag}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(repr((*system, mpi.library, source.FIXUPS, gpu)).encode()).hexdigest()
+    return f"{_tensorflow_release()}-{'nccl' if cuda else 'cpu'}-{sys.implementation.cache_tag}-{digest[:12]}"
 
 
 def _tensorflow_release() -> str:
@@ -167,42 +164,21 @@ def _tensorflow_release() -> str:
     raise UsageError("TensorFlow is not installed", fix="Run: pip install tensorflow")
 
 
-@contextmanager
-def _building_into(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder, and copy the wheel that is built there into `folder`."""
-    toolchain.require_compiler()
-    with tempfile.TemporaryDirectory(prefix="tfglow-build-") as work:
-        yield Path(work)
-        (built,) = Path(work).glob("*.whl")
-        with os_errors(UsageError, "write to", folder), atomic_file(folder / built.name) as file:
-            file.write(built.read_bytes())
-
-
-def _install_wheel(pip: Pip, folder: Path) -> None:
-    wheel = max(folder.glob("*.whl"))
-    # Another build of the same version must be replaced, but what it depends on must not.
-    pip(f"installing {wheel}", "install", "--force-reinstall", "--no-deps", wheel)
-    pip("installing what it needs", "install", wheel)
-
-
-def _install_mpi4py(pip: Pip, cache: Path, mpi: Mpi) -> None:
+def _install_mpi4py(pip: Pip, mpi: Mpi) -> None:
     """Install the published wheel, and compile mpi4py if that wheel loads another MPI."""
     pip("installing mpi4py", "install", MPI4PY)
-    if not (problem := inspect("mpi4py", mpi).problem):
+    problem = inspect("mpi4py", mpi).problem
+    if not problem:
         return
     tell(f"mpi4py: {problem}")
+    toolchain.require_compiler()
     toolchain.require_python_headers()
-    version = metadata.version("mpi4py")
     # Optimising its one huge file takes minutes, and only small messages go through it.
     env = {"MPICC": str(mpi.wrapper), "CFLAGS": "-O0 -g0", "LDFLAGS": f"-Wl,-rpath,{mpi.library.parent}"}
     if not shutil.which(mpi.compiler):  # conda's wrappers name a compiler that may not be installed
         env |= {"OMPI_CC": "cc", "MPICH_CC": "cc"}
-    options = ("--no-binary", "mpi4py", "--no-cache-dir", "--no-deps", f"mpi4py=={version}")
-    folder = cache / f"mpi4py-{version}-{_key(mpi)}"
-    if not any(folder.glob("*.whl")):
-        with _building_into(folder) as work:
-            pip("compiling mpi4py", "wheel", "-w", work, *options, env=env)
-    _install_wheel(pip, folder)
+    options = ("--force-reinstall", "--no-binary", "mpi4py", "--no-cache-dir", "--no-deps")
+    pip("compiling mpi4py", "install", *options, f"mpi4py=={metadata.version('mpi4py')}", env=env)
     _require("the new mpi4py", inspect("mpi4py", mpi), OTHER_MPI)
 
 
@@ -218,7 +194,7 @@ def _fetch(pip: Pip, cache: Path) -> Path:
     return archive
 
 
-def _build_horovod(pip: Pip, work: Path, archive: Path, mpi: Mpi, cuda: Cuda | None) -> None:
+def _build_horovod(pip: Pip, work: Path, archive: Path, mpi: Mpi, cuda: Cuda | None) -> Path:
     tree = source.unpack(archive, work)
     tools = work / "tools"  # apart from the user's environment, whose setuptools may be too new
     cmake = toolchain.find_cmake()
@@ -234,6 +210,7 @@ def _build_horovod(pip: Pip, work: Path, archive: Path, mpi: Mpi, cuda: Cuda | N
     }
     options = ("--verbose", "--no-build-isolation", "--no-deps", "--no-cache-dir", "-w", work)
     pip("compiling Horovod", "wheel", *options, tree, env=env)
+    return next(work.glob("*.whl"))
 
 
 def _build_switches(cuda: Cuda | None) -> dict[str, str]:

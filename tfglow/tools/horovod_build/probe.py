@@ -13,7 +13,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from tfglow.cluster.collectives import transports
 from tfglow.cluster.mpi import loaded_libraries
 from tfglow.cluster.watchdog.client import module_command
 
@@ -24,7 +23,7 @@ class Installed:
 
     problem: str = ""
     version: str = ""
-    built_with: list[str] = field(default_factory=list)
+    has_nccl: bool = False
     mpi_libraries: list[str] = field(default_factory=list)
 
 
@@ -43,7 +42,7 @@ def _load_mpi4py() -> Installed:
 
     mpi4py.rc.initialize = False
     import_module("mpi4py.MPI")
-    return Installed(version=mpi4py.__version__)
+    return Installed()
 
 
 def _load_horovod() -> Installed:
@@ -59,7 +58,7 @@ def _load_horovod() -> Installed:
     if built_for != tf.__version__:
         return Installed(f"it was built for TensorFlow {built_for}, not {tf.__version__}")
     problem = "" if hvd.mpi_built() else "it was built without MPI"
-    return Installed(problem, horovod.__version__, transports(hvd))
+    return Installed(problem, horovod.__version__, bool(hvd.nccl_built()))
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ def own_cpp_library() -> Path | None:
 
 
 def require_compiler() -> None:
-    if missing := [tool for tool in (_compiler()[0], "make") if not shutil.which(tool)]:
+    missing = [tool for tool in (_compiler()[0], "make") if not shutil.which(tool)]
+    if missing:
         raise UsageError(
             f"building Horovod needs {' and '.join(missing)}, which the PATH lacks",
             fix="Load a compiler module, or run: sudo apt-get install g++ make",
@@ -108,9 +109,10 @@ def find_cuda() -> Cuda:
     """Return a toolkit of TensorFlow's major version. The machine need not have a GPU."""
     others = {}
     for nvcc in _nvcc_candidates():
-        if release := re.search(r"release (\d+)\.\d+", output_of(nvcc, "--version")):
-            if int(release[1]) == CUDA_MAJOR:
-                return Cuda(nvcc, release[0], _architectures(nvcc), *_find_nccl(nvcc.parent.parent))
+        release = re.search(r"release (\d+)\.\d+", output_of(nvcc, "--version"))
+        if release and int(release[1]) == CUDA_MAJOR:
+            return Cuda(nvcc, release[0], _architectures(nvcc), *_find_nccl(nvcc.parent.parent))
+        if release:
             others[nvcc.resolve()] = f"{nvcc} is {release[0]}"
     raise UsageError(
         f"the GPU build needs nvcc from CUDA {CUDA_MAJOR}, which TensorFlow uses",
@@ -123,9 +125,10 @@ def find_cuda() -> Cuda:
 
 def _nvcc_candidates() -> Iterator[Path]:
     for variable in ("HOROVOD_CUDA_HOME", "CUDA_HOME"):
-        if home := os.environ.get(variable):
-            yield Path(home).absolute() / "bin" / "nvcc"
-    if on_path := shutil.which("nvcc"):
+        if os.environ.get(variable):
+            yield Path(os.environ[variable]).absolute() / "bin" / "nvcc"
+    on_path = shutil.which("nvcc")
+    if on_path:
         yield Path(on_path).absolute()
     yield from sorted(Path("/usr/local").glob("cuda*/bin/nvcc"), reverse=True)
 
