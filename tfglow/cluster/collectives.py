@@ -83,7 +83,7 @@ class Collectives:
     """Opens the rank's device, starts Horovod, and sums tensors. Made by `World.start_collectives`."""
 
     def __init__(self, world: ProcessGroup, device: devices.Device, deterministic: bool) -> None:
-        self.size, self.gpu = world.size, device.gpu
+        self.rank, self.size, self.gpu = world.rank, world.size, device.gpu
         self._world, self._device = world, device
         self._hvd: Any = None  # a process alone does not load Horovod
         self.has_nccl = False
