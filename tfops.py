@@ -1,37 +1,32 @@
-"""The tensor operations under model.py, and its tricks for speed.
+"""The tensor operations under model.py. Images are `[N, height, width, channels]`.
 
-Images are `[N, height, width, channels]`.
+Those with a trick for speed are tested against their plain form. The larger tricks are in tfglow/engine/.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tfglow.config.units import PICTURES, Units
-from tfglow.engine import step_loop
-from tfglow.engine.graphs import on_gpu as on_gpu
-from tfglow.engine.graphs import under_xla
-from tfglow.engine.scan import repeat as repeat
-from tfglow.engine.step_loop import Compute as Compute
-from tfglow.engine.step_loop import Evaluate as Evaluate
-from tfglow.engine.step_loop import evaluate as evaluate
-from tfglow.engine.step_loop import nth as nth
-from tfglow.engine.step_loop import run_steps as run_steps
 from tfglow.errors import UsageError
 
 Tensor: TypeAlias = tf.Tensor
-Activation: TypeAlias = Callable[[Tensor], Tensor]
-Steps = TypeVar("Steps")
 
 LOGS_FACTOR = 3.0  # every `logs` is stored at a third of its effect
-# A CPU's own convolution beats a product and a shifted sum up to this width, and from this many images.
-# On a single image oneDNN's takes a hundred times as long.
-DIRECT_MOST_WIDTH, DIRECT_LEAST_IMAGES = 128, 8
-FUSED_RELU = tf.nn.relu
-MAX_FOLDED_ON_A_CPU = 2**20  # values of a level's kernel
+CONSTANT_BELOW = 1e-5  # actnorm leaves a channel with less deviation than this unscaled
+
+
+def on_gpu() -> bool:
+    """Return whether TensorFlow sees a GPU."""
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def under_xla() -> bool:
+    """Return whether XLA will compile the graph being built. TensorFlow has no public way to ask."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 # Pixels and densities
@@ -67,11 +62,6 @@ def quantize(x: Tensor, n_bits: int, units: Units = PICTURES) -> Tensor:
     return tf.cast(tf.clip_by_value(values, np.float64(units.low), np.float64(units.high)), units.dtype)
 
 
-def bits_per_dim(log_prob: Tensor, image_shape: Sequence[int], n_bits: int) -> Tensor:
-    """Convert the log-density of a dequantised image from nats to bits/dim (equation 2)."""
-    return n_bits - log_prob / (math.prod(image_shape) * math.log(2))
-
-
 def standard_normal_log_prob(z: Tensor) -> Tensor:
     """Return each image's log-density under N(0, I), in nats."""
     return -0.5 * (sum_per_image(tf.square(z)) + math.prod(z.shape[1:]) * math.log(2 * math.pi))
@@ -82,8 +72,9 @@ def scale(logs: Tensor) -> Tensor:
     return tf.exp(LOGS_FACTOR * logs)
 
 
-def sigmoid_and_log(logit: Tensor) -> tuple[Tensor, Tensor]:
-    return tf.sigmoid(logit), tf.math.log_sigmoid(logit)
+def soft_clamp(value: Tensor, bound: float) -> Tensor:
+    """Return about the value near zero, and never more than `bound` either way (Ardizzone et al., 2019)."""
+    return bound * tf.tanh(value / bound)
 
 
 def channel_moments(z: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +88,23 @@ def channel_moments(z: Tensor) -> tuple[Tensor, Tensor]:
     return mean, tf.sqrt(mean_of(tf.math.squared_difference(z, tf.cast(mean, z.dtype))))
 
 
+def standardizing(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the bias and the `logs` that give each channel of z zero mean and unit deviation."""
+    mean, deviation = channel_moments(z)
+    logs = -tf.math.log(deviation + 1e-6) / LOGS_FACTOR
+    return -mean, tf.where(deviation < CONSTANT_BELOW, tf.zeros_like(logs), logs)
+
+
 # Shapes
+
+
+def checked(batch: Tensor, shape: Sequence[int], dtype: tf.DType) -> Tensor:
+    """Return a batch of floats in this type, or raise UsageError if its items have another shape."""
+    batch = tf.convert_to_tensor(batch)
+    if not batch.dtype.is_floating or not batch.shape.is_compatible_with([None, *shape]):
+        sizes = ", ".join(map(str, shape))
+        raise UsageError(f"expected floats of shape [N, {sizes}], not {batch.dtype.name} {batch.shape}")
+    return tf.ensure_shape(tf.cast(batch, dtype), [None, *shape])
 
 
 def squeeze(z: Tensor) -> Tensor:
@@ -129,7 +136,7 @@ def evens_and_odds(z: Tensor) -> list[Tensor]:
     if under_xla():
         return [z[..., 0::2], z[..., 1::2]]
     pairs = tf.unstack(tf.transpose(tf.reshape(z, [-1, 2])))
-    return [_as_images(half, z, z.shape[-1] // 2) for half in pairs]
+    return [as_images(half, z, z.shape[-1] // 2) for half in pairs]
 
 
 def deal(z: Tensor, count: int) -> Tensor:
@@ -156,11 +163,12 @@ def sum_per_image(z: Tensor) -> Tensor:
     return tf.reduce_sum(z, [1, 2, 3])
 
 
-def _as_rows(z: Tensor) -> Tensor:
+def as_rows(z: Tensor) -> Tensor:
+    """Reshape images to one row of channels for each pixel."""
     return tf.reshape(z, [-1, z.shape[-1]])
 
 
-def _as_images(rows: Tensor, like: Tensor, channels: int) -> Tensor:
+def as_images(rows: Tensor, like: Tensor, channels: int) -> Tensor:
     """Reshape rows to images. A known batch size stays known, or a graph loop's shapes would change."""
     return tf.reshape(rows, [like.shape[0] or -1, like.shape[1], like.shape[2], channels])
 
@@ -190,8 +198,8 @@ def mix_channels(z: Tensor, matrix: Tensor) -> Tensor:
 
         return exact_matmul(rows, matrix), gradient
 
-    rows = (product if on_gpu() else tf.matmul)(_as_rows(z), tf.convert_to_tensor(matrix))
-    return _as_images(rows, z, matrix.shape[-1])
+    rows = (product if on_gpu() else tf.matmul)(as_rows(z), tf.convert_to_tensor(matrix))
+    return as_images(rows, z, matrix.shape[-1])
 
 
 class Factors(NamedTuple):
@@ -258,275 +266,3 @@ def log_abs_det(matrices: Tensor, factors: Factors | None = None) -> Tensor:
         return tf.identity(known.log_abs_det), gradient
 
     return differentiable(tf.convert_to_tensor(matrices))
-
-
-# Convolutions, as matrix products. A 3x3 kernel has a last input channel that is 1 on the ring of padding
-# around the image and 0 inside. Its nine positions are its taps. Only the narrower side is repeated for them.
-
-
-def convolve(z: Tensor, kernel: Tensor) -> Tensor:
-    """Apply a `[1, 1, in, out]` or `[3, 3, in + 1, out]` kernel."""
-    kernel = tf.convert_to_tensor(kernel)
-    bias = tf.zeros(kernel.shape[-1], kernel.dtype)
-    return apply(lay_out(kernel, bias, z.shape[1], z.shape[2], z.dtype), z)
-
-
-def lay_out(kernel: Tensor, bias: Tensor, height: int, width: int, dtype: tf.DType) -> "Convolution":
-    """Return a kernel and its bias as the matrices for images of this size. Both may be stacked."""
-    *stack, rows, columns, inputs, outputs = kernel.shape
-    bias = tf.reshape(bias, [*stack, outputs])
-    result: Convolution
-    if (rows, columns) == (1, 1):
-        result = _Pointwise(tf.reshape(kernel, [*stack, inputs, outputs]), bias)
-    elif (rows, columns) != (3, 3):
-        raise UsageError(f"a {rows}x{columns} kernel is neither 1x1 nor 3x3", fix="Use tf.nn.conv2d for it.")
-    elif inputs <= 2 * outputs:
-        # The ring's channel is never 1 at the centre tap, so that row of the matrix can hold the bias.
-        is_bias = np.arange(9 * inputs)[:, None] == 5 * inputs - 1
-        result = _Widening(tf.where(is_bias, bias[..., None, :], tf.reshape(kernel, [*stack, -1, outputs])))
-    else:
-        inside, ring = _inside_and_ring(kernel)
-        by_tap = tf.reshape(tf.linalg.matrix_transpose(inside), [*stack, 9 * outputs, inputs - 1])
-        result = _Narrowing(by_tap, _response(ring, height, width) + bias[..., None, None, None, :])
-    return tf.nest.map_structure(lambda each: tf.cast(each, dtype), result)
-
-
-def ring_response(kernel: Tensor, height: int, width: int) -> Tensor:
-    """Return a 3x3 kernel's output on an image of zeros: `[1, height, width, out]`."""
-    _, ring = _inside_and_ring(kernel)
-    return _response(ring, height, width)
-
-
-def _inside_and_ring(kernel: Tensor) -> list[Tensor]:
-    """Return a 3x3 kernel's taps for the image's channels `[9, in, out]` and the ring's `[9, 1, out]`."""
-    *stack, _, _, inputs, outputs = kernel.shape
-    return tf.split(tf.reshape(kernel, [*stack, 9, inputs, outputs]), [inputs - 1, 1], axis=-2)
-
-
-def _response(ring: Tensor, height: int, width: int) -> Tensor:
-    *stack, _, _, outputs = ring.shape
-    on_ring = tf.constant(_neighbours(height, width) == height * width, ring.dtype)
-    product = exact_matmul(on_ring, tf.reshape(ring, [*stack, 9, outputs]))
-    return tf.reshape(product, [*stack, 1, height, width, outputs])
-
-
-class _Pointwise(NamedTuple):
-    """A 1x1 convolution: one product."""
-
-    matrix: Tensor
-    bias: Tensor
-
-    def forward(self, z: Tensor, rows: Tensor) -> Tensor:
-        return tf.nn.bias_add(rows @ self.matrix, self.bias)
-
-    def backward(self, z: Tensor, rows: Tensor, upstream: Tensor) -> list[Tensor]:
-        d_rows = _as_rows(upstream)
-        d_z = tf.matmul(d_rows, self.matrix, transpose_b=True)
-        return [d_z, tf.matmul(rows, d_rows, transpose_a=True), _column_sums(d_rows)]
-
-
-class _Widening(NamedTuple):
-    """A 3x3 convolution from few channels to many: each pixel's patch times one matrix."""
-
-    matrix: Tensor  # [9 * (in + 1), out]
-
-    def forward(self, z: Tensor, patches: Tensor) -> Tensor:
-        narrow = self.matrix.shape[-1] <= DIRECT_MOST_WIDTH
-        if narrow and _direct_suits(z) and not step_loop.is_recording():  # a recording has the patches anyway
-            return self._directly(z)
-        return _product(patches, self.matrix)
-
-    def _directly(self, z: Tensor) -> Tensor:
-        _, height, width, channels = z.shape
-        ring = np.zeros((height + 2, width + 2, channels + 1))
-        ring[..., -1] = np.pad(np.zeros((height, width)), 1, constant_values=1)
-        padded = tf.pad(z, [[0, 0], [1, 1], [1, 1], [0, 1]]) + ring
-        kernel = tf.reshape(self.matrix, [3, 3, channels + 1, -1])
-        return tf.nn.bias_add(tf.nn.conv2d(padded, kernel, 1, "VALID"), kernel[1, 1, -1])
-
-    def backward(self, z: Tensor, patches: Tensor, upstream: Tensor) -> list[Tensor]:
-        d_rows, channels = _as_rows(upstream), z.shape[-1]
-        if _direct_suits(upstream):
-            inside, _ = tf.split(tf.reshape(self.matrix, [9, channels + 1, -1]), [channels, 1], axis=1)
-            d_z = _direct(upstream, tf.transpose(tf.reverse(inside, [0]), [0, 2, 1]))
-        else:
-            d_z = _overlap_add(_product(d_rows, self.matrix, transpose_b=True), z, flipped=True)[..., :-1]
-        return [d_z, _product(patches, d_rows, transpose_a=True)]
-
-
-class _Narrowing(NamedTuple):
-    """A 3x3 convolution from many channels to few: one product for all nine taps, then a shifted sum."""
-
-    matrix: Tensor  # [9 * out, in]
-    bias: Tensor  # [1, height, width, out], with the ring's share
-
-    def forward(self, z: Tensor, rows: Tensor) -> Tensor:
-        if _direct_suits(z):
-            by_tap = tf.transpose(tf.reshape(self.matrix, [9, -1, z.shape[-1]]), [0, 2, 1])
-            return _direct(z, by_tap) + self.bias
-        return _overlap_add(_product(rows, self.matrix, transpose_b=True), z) + self.bias
-
-    def backward(self, z: Tensor, rows: Tensor, upstream: Tensor) -> list[Tensor]:
-        d_taps = _patches(upstream, flipped=True)
-        d_matrix = _product(d_taps, rows, transpose_a=True)
-        return [_product(d_taps, self.matrix), d_matrix, tf.reduce_sum(upstream, 0, keepdims=True)]
-
-
-Convolution: TypeAlias = _Pointwise | _Widening | _Narrowing
-
-
-def apply(convolution: Convolution, z: Tensor, activation: Activation | None = None) -> Tensor:
-    """Convolve z, then activate. The loop over steps may record the result, and replay it."""
-    z, widens = tf.convert_to_tensor(z), isinstance(convolution, _Widening)
-    inputs, outputs = convolution.matrix.shape[0], convolution[-1].shape[-1]
-    cost = step_loop.Cost(outputs, 2 * pixels(z) * math.prod(convolution.matrix.shape), cheap=widens)
-    # A ReLU's gradient follows from its output, so it can be fused in, and needs no replay.
-    fused = activation is FUSED_RELU
-
-    def work(z: Tensor, rows: Tensor, convolution: Convolution) -> Tensor:
-        result = convolution.forward(z, rows)
-        return _as_images(FUSED_RELU(result) if fused else result, z, outputs)
-
-    # Outside the custom gradient, so that a second derivative sees how these rows depend on z.
-    if widens:
-        rows = step_loop.recorded(lambda: _patches(z, ring=True), step_loop.Cost(inputs, 0, cheap=True))
-    else:
-        rows = _as_rows(z)
-
-    @tf.custom_gradient
-    def with_gradient(z: Tensor, *weights: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        own = type(convolution)(*weights)
-        result = step_loop.recorded(lambda: work(z, tf.stop_gradient(rows), own), cost)
-
-        def gradient(upstream: Tensor) -> list[Tensor]:
-            upstream = _as_images(upstream, z, outputs)
-            if fused and on_gpu() and under_xla():
-                # XLA would turn `> 0` into a test of the ReLU's input, which cuBLAS then could not fuse in.
-                upstream = tf.where(result == 0, tf.zeros_like(upstream), upstream)
-            elif fused:
-                upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=tf.stop_gradient(result))
-            d_z, *d_weights = own.backward(z, rows, upstream)
-            return [_as_images(d_z, z, z.shape[-1]), *d_weights]
-
-        return tf.identity(result), gradient
-
-    if step_loop.is_recording():
-        result = step_loop.recorded(lambda: work(z, rows, convolution), cost)
-    else:
-        result = with_gradient(z, *convolution)
-    return result if fused or activation is None else activation(result)
-
-
-def _product(rows: Tensor, other: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """Multiply as tf.matmul does. On a GPU, pad the channels to 16 bytes, as cuBLAS's fast kernels need."""
-    if not (on_gpu() and under_xla()):
-        return tf.matmul(rows, other, transpose_a, transpose_b)
-
-    def padding(channels: int) -> list[int]:
-        return [0, -channels % (16 // rows.dtype.size)]
-
-    # With transpose_a, the first axis of both counts pixels.
-    first_axis = [0, 0] if transpose_a else padding(other.shape[0])
-    left = tf.pad(rows, [[0, 0], padding(rows.shape[1])])
-    right = tf.pad(other, [first_axis, padding(other.shape[1])])
-    height, width = rows.shape[int(transpose_a)], other.shape[int(not transpose_b)]
-    return tf.matmul(left, right, transpose_a, transpose_b)[:height, :width]
-
-
-def _direct_suits(z: Tensor) -> bool:
-    """Return whether the CPU's own convolution is the faster way from these many channels to few."""
-    small = z.shape[-1] <= DIRECT_MOST_WIDTH and (z.shape[0] or 0) >= DIRECT_LEAST_IMAGES
-    return small and z.dtype != tf.bfloat16 and not on_gpu() and not under_xla()
-
-
-def _direct(z: Tensor, by_tap: Tensor) -> Tensor:
-    return tf.nn.conv2d(z, tf.reshape(by_tap, [3, 3, *by_tap.shape[1:]]), 1, "SAME")
-
-
-def _column_sums(rows: Tensor) -> Tensor:
-    return tf.raw_ops.BiasAddGrad(out_backprop=rows)
-
-
-def _neighbours(height: int, width: int, flipped: bool = False) -> np.ndarray:
-    """Return the numbers `[pixel, tap]` of each pixel's nine neighbours. The ring is `height * width`."""
-    numbers = np.arange(height * width, dtype=np.int32).reshape(height, width)
-    padded = np.pad(numbers, 1, constant_values=height * width)
-    table = np.lib.stride_tricks.sliding_window_view(padded, (3, 3)).reshape(-1, 9)
-    return table[:, ::-1] if flipped else table
-
-
-def _patches(z: Tensor, *, ring: bool = False, flipped: bool = False) -> Tensor:
-    """Return one row for each pixel, holding its 3x3 neighbourhood (im2col).
-
-    `ring` adds a channel that is 1 outside the image, and at the centre tap.
-    """
-    _, height, width, channels = z.shape
-    size, neighbours = height * width, _neighbours(height, width, flipped)
-    padded = tf.pad(tf.reshape(z, [-1, size, channels]), [[0, 0], [0, 1], [0, int(ring)]])
-    patches = tf.reshape(tf.gather(padded, neighbours, axis=1), [-1, size, 9 * padded.shape[-1]])
-    if ring:
-        marker = np.zeros((size, 9, channels + 1), np.float32)
-        marker[..., -1] = (neighbours == size) | (np.arange(9) == 4)
-        patches += tf.constant(marker.reshape(size, -1), z.dtype)
-    return _as_rows(patches)
-
-
-def _overlap_add(taps: Tensor, like: Tensor, *, flipped: bool = False) -> Tensor:
-    """Sum tap t of each pixel's neighbour t. It is the transpose of `_patches`, flipped the other way."""
-    size, channels = pixels(like), taps.shape[-1] // 9
-    neighbours = _neighbours(like.shape[1], like.shape[2], flipped).T
-    inside = neighbours < size
-    places = np.where(inside, 9 * neighbours + np.arange(9, dtype=np.int32)[:, None], 0)
-    parts = tf.gather(tf.reshape(taps, [-1, 9 * size, channels]), places, axis=1)
-    mask = tf.constant(np.repeat(inside, channels, axis=1), taps.dtype)
-    return _as_images(tf.reduce_sum(tf.reshape(parts, [-1, 9, size * channels]) * mask, 1), like, channels)
-
-
-# Laying out all steps' kernels at once, ahead of the loop. It saves operations, and costs a copy.
-
-
-def fold_ahead(steps: Steps, kind: Any, z: Tensor, compute: Compute) -> Steps:
-    """Return the stacked steps, with each layer of this class folded for inputs of z's size."""
-    dtype = tf.bfloat16 if compute.bfloat16 else z.dtype
-
-    def fold(layer: Any) -> Any:
-        worth_it = on_gpu() or math.prod(layer.kernel.shape) <= MAX_FOLDED_ON_A_CPU
-        if not worth_it or type(layer).convolve is not kind.convolve:
-            return layer
-        return _Folded(layer, layer.fold(z.shape[1], z.shape[2], dtype), _kind_of(z, dtype))
-
-    return replace_layers(steps, kind, fold)
-
-
-class _Folded(NamedTuple):
-    """Stands in for a layer whose `fold` has been taken."""
-
-    layer: Any
-    convolution: Convolution
-    suits: str  # the input that it was folded for
-
-    def convolve(self, z: Tensor, activation: Activation | None = None) -> Tensor:
-        if _kind_of(z, z.dtype) != self.suits:
-            return self.layer.convolve(z, activation)
-        return apply(self.convolution, z, activation)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.layer, name)
-
-
-def _kind_of(z: Tensor, dtype: tf.DType) -> str:
-    return f"{z.shape[1]}x{z.shape[2]} {dtype.name}"
-
-
-def replace_layers(structure: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """Return nested tuples, lists and dicts with `replace(layer)` in place of each layer of this kind."""
-    if isinstance(structure, kind):
-        return replace(structure)
-    if isinstance(structure, Mapping):
-        return {name: replace_layers(each, kind, replace) for name, each in structure.items()}
-    if isinstance(structure, tuple | list):
-        parts = [replace_layers(each, kind, replace) for each in structure]
-        return type(structure)(*parts) if hasattr(structure, "_fields") else parts
-    return structure

@@ -15,9 +15,10 @@ from tfglow.data_loaders import Batch
 from tfglow.engine.graphs import Program, tensors_in
 from tfglow.engine.runtime import exact_float32
 from tfglow.model import Glow
+from tfglow.training.gradient import MicroBatch
 from tfglow.training.optimizer import Optimizer, UpdateRule
 from tfglow.training.plan import GIB, Plan, make_plan
-from tfglow.training.step import MicroBatch, Step
+from tfglow.training.step import Step
 
 GPU_MEMORY = 79 * GIB
 RESULTS = ("sums", "d_state", "memory")  # of a program that computes gradients

@@ -14,8 +14,8 @@ from tests.inference.models import command, make_model, pixels, random_images, w
 from tests.model.test_later_layers import EVERYTHING
 from tests.model.test_layers import noise, perturbed
 from tests.support import read_lines, run_train
-from tfglow import tfops
-from tfglow.engine.local_terms import local_terms
+from tfglow.engine.compute import Compute
+from tfglow.engine.walks import local_terms
 from tfglow.errors import DataError, UsageError
 from tfglow.images.tiles import Tiling
 from tfglow.inference import detection, similar_patches
@@ -55,7 +55,7 @@ def striped(run):
 @pytest.mark.parametrize("options", [dict(affine=False), EVERYTHING])
 def test_the_local_terms_sum_to_the_log_density(options):
     glow, x = perturbed(**options), noise(2, 4, 8, 1)
-    terms = local_terms(glow, x, [0, 2], tfops.Compute(factors=glow.factorize()))
+    terms = local_terms(glow, x, [0, 2], Compute(factors=glow.factorize()))
     total = sum(np.sum(each[..., 0] - each[..., 1] / 2, axis=(1, 2)) for each in terms)
     np.testing.assert_allclose(total - 16 * np.log(2 * np.pi), glow.log_prob(x, [0, 2]))
 

@@ -11,6 +11,7 @@ from tests.support import GOLDEN
 from tfglow import tfops
 from tfglow.data_loaders import Batch
 from tfglow.engine import weights
+from tfglow.engine.compute import USUAL, Compute
 from tfglow.engine.runtime import exact_float32
 from tfglow.training.optimizer import Optimizer, UpdateRule
 from tfglow.training.plan import Plan
@@ -29,6 +30,9 @@ class Case:
         self.expected = self.read("expected")
         self.batch = Batch(*(self.expected[key] for key in ("x", "y", "noise")))
         self.x = tfops.dequantize(self.batch.images, self.batch.noise, self.glow.config.n_bits)
+
+    def losses(self, compute=USUAL):
+        return self.glow.pixel_losses(self.batch.images, self.batch.noise, self.batch.labels, compute)
 
     def read(self, name):
         with np.load(GOLDEN / self.name / f"{name}.npz") as arrays:
@@ -64,7 +68,7 @@ def assert_three_steps(losses, case):
 
 
 def test_likelihood(case):
-    losses = case.glow.losses(case.x, case.batch.labels)
+    losses = case.losses()
     assert_close(losses.bits_x, case.expected["bits_x"], 2e-5)
     assert_close(np.mean(losses.loss), case.expected["loss"], 2e-5)
     assert_close(losses.bits_y, case.expected.get("bits_y", 0), 5e-5)
@@ -84,16 +88,16 @@ def test_latents_and_decoding(case):
 @pytest.mark.parametrize("store", [True, False], ids=["stored", "recomputed"])
 def test_every_gradient(case, store):
     with tf.GradientTape() as tape:
-        loss = tf.reduce_mean(case.glow.losses(case.x, case.batch.labels, tfops.Compute(store)).loss)
+        loss = tf.reduce_mean(case.losses(Compute(store)).loss)
     assert_gradients(tape.gradient(loss, case.glow.store.trained), case)
 
 
 @pytest.mark.parametrize("least_steps", [1, 100], ids=["graph", "eager"])
 def test_actnorm_initialisation(case, least_steps, monkeypatch):
-    monkeypatch.setattr("tfglow.model.LEAST_STEPS_FOR_A_GRAPH", least_steps)
+    monkeypatch.setattr("tfglow.engine.walks.LEAST_STEPS_FOR_A_GRAPH", least_steps)
     init = case.read("init")
     case.glow.assign_named(under("before/", init))
-    case.glow.initialize(tfops.dequantize(init["x"], init["noise"], case.glow.config.n_bits))
+    case.glow.initialize(init["x"], init["noise"], np.zeros(len(init["x"]), int))
     actual = case.glow.named_weights()
     for name, weight in (under("before/", init) | under("after/", init)).items():
         assert_close(actual[name], weight, 2e-5, name)
@@ -106,9 +110,7 @@ def test_three_steps_of_the_trainer(name):
     batch = case.batch if case.glow.config.n_classes else case.batch._replace(labels=None)
     with exact_float32():
         assert_three_steps([trainer.step(*batch) for _ in range(3)], case)
-        assert_close(
-            np.mean(case.glow.losses(case.x, case.batch.labels).loss), case.expected["step_losses"][3], 2e-5
-        )
+        assert_close(np.mean(case.losses().loss), case.expected["step_losses"][3], 2e-5)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,6 +1,7 @@
 """The layers of the options: each against its Jacobian, and the whole bound by enumeration."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,9 @@ import tensorflow as tf
 
 import tfglow
 from tests.model.test_layers import assert_is_a_flow, first_step, flat, noise, perturbed
-from tfglow import tfops
 from tfglow.config.settings import Permutation
-from tfglow.layers import later_layers
+from tfglow.engine.compute import Compute
+from tfglow.layers.pixels import Logit
 
 EVERYTHING = dict(
     logit=0.01, scale_bound=2.0, components=3, residual_blocks=2, noise_depth=2, n_classes=3, class_channels=2
@@ -33,7 +34,7 @@ def test_coupling(name, spread):
 @pytest.mark.quick
 @pytest.mark.parametrize("alpha", [1e-4, 0.05])
 def test_logit_inside_the_range_and_past_it(alpha):
-    layer, x = later_layers.Logit(alpha), noise(1, 3, 3, 2)
+    layer, x = Logit(alpha), noise(1, 3, 3, 2)
     assert np.abs(x).max() > 0.5 > np.abs(x).min()
     assert_is_a_flow(layer.forward, layer.inverse, x)
     p = alpha + (1 - 2 * alpha) * 0.75
@@ -48,11 +49,12 @@ def test_no_output_of_the_network_makes_a_coupling_overflow_or_forget(changes):
     output[..., 0 :: output.shape[-1] // 2] = 0  # a large shift costs digits, whatever the scale
     z = tf.constant(random.normal(0, 4, (50, 8, 8, 4)), tf.float32)
     output = tf.constant(output)
+    layer = layer._replace(network=SimpleNamespace(evaluate=lambda _: output))
     with tf.GradientTape() as tape:
         tape.watch([z, output])
-        y, log_det = layer.forward(z, lambda *_: output)
+        y, log_det = layer.forward(z)
     assert np.isfinite(flat([y, log_det, tape.gradient([y, log_det], [z, output])])).all()
-    np.testing.assert_allclose(layer.inverse(y, lambda *_: output), z, atol=1e-3)
+    np.testing.assert_allclose(layer.inverse(y), z, atol=1e-3)
 
 
 def test_variational_noise_stays_in_its_bin_and_its_term_is_its_jacobian():
@@ -82,7 +84,7 @@ def test_whole_model():
 
 @pytest.mark.parametrize("store", [False, True])
 def test_the_bound_and_the_inverse_are_differentiable_in_every_weight(store):
-    glow, compute = perturbed(**EVERYTHING), tfops.Compute(store=store)
+    glow, compute = perturbed(**EVERYTHING), Compute(store=store)
     images = np.random.default_rng(0).integers(0, 256, (2, 4, 8, 1), np.uint8)
     uniform, latents = tf.sigmoid(noise(2, 4, 8, 1)) / 256, [noise(2, *each) for each in glow.latent_shapes]
 

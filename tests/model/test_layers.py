@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from tfglow import tfops
 from tfglow.config.settings import ModelConfig, Permutation
+from tfglow.engine.compute import USUAL
+from tfglow.engine.weights import nth
 from tfglow.errors import CheckpointError, UsageError
-from tfglow.model import Glow
+from tfglow.model import Gaussian, Glow, State
 
 SMALL = ModelConfig((4, 8, 1), width=6, depth=2, n_levels=2, affine=True, learntop=True)
 
@@ -26,23 +28,31 @@ def noise(*shape):
     return tf.constant(np.random.default_rng(3).normal(0, 0.3, shape))
 
 
+def pixels(*shape):
+    random = np.random.default_rng(3)
+    return random.integers(0, 256, shape, np.uint8), random.random(shape) / 256
+
+
 def flat(tensors):
     return tf.concat([tf.reshape(each, [-1]) for each in tf.nest.flatten(tensors)], 0)
 
 
 def assert_is_a_flow(forward, inverse, x):
+    """A log-determinant that is not one for the whole image is given place by place."""
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(x)
         y, log_det = forward(x)
         outputs = flat(y)
     jacobian = [flat(tape.gradient(outputs, x, row)) for row in tf.eye(len(outputs), dtype=x.dtype)]
+    if np.ndim(log_det) != 1:
+        log_det = np.zeros((*x.shape[:3], 1)) + log_det
     np.testing.assert_allclose(np.sum(log_det), np.linalg.slogdet(jacobian)[1], atol=1e-9)
     np.testing.assert_allclose(inverse(y), x, atol=1e-9)
 
 
 def first_step(**changes):
-    steps = perturbed(**changes).levels[0].steps()
-    return tfops.nth(steps._replace(mix=steps.mix.with_inverse()), 0)
+    steps = perturbed(**changes).levels[0].steps.stacked()
+    return nth(steps._replace(mix=steps.mix._replace(inverse_matrix=tfops.invert(steps.mix.matrix))), 0)
 
 
 LAYERS = {
@@ -50,7 +60,7 @@ LAYERS = {
     **{kind.name.lower(): lambda kind=kind: first_step(permutation=kind).mix for kind in Permutation},
     "additive": lambda: first_step(affine=False).coupling,
     "affine": lambda: first_step().coupling,
-    "step": first_step,
+    "prior": lambda: Gaussian(noise(1, 2, 3, 4), tf.sin(noise(1, 2, 3, 4))),
 }
 
 
@@ -62,17 +72,24 @@ def test_layer(name):
 
 
 @pytest.mark.quick
-def test_squeeze_split_and_prior():
-    glow = perturbed(n_classes=3)
+def test_squeeze_and_step():
     assert_is_a_flow(lambda z: (tfops.squeeze(z), 0), tfops.unsqueeze, noise(1, 2, 4, 3))
+    step = first_step()
+    there, back = lambda z: step.forward(z, None, USUAL), lambda z: step.inverse(z, None, USUAL)[0]
+    assert_is_a_flow(there, back, noise(1, 2, 3, 4))
 
-    def split(z):
-        *parts, log_det = glow.splits[0].forward(z)
-        return parts, log_det
 
-    assert_is_a_flow(split, lambda parts: glow.splits[0].inverse(*parts), noise(1, 2, 3, 4))
-    prior = glow.top_prior([2])
-    assert_is_a_flow(prior.forward, prior.inverse, noise(1, *glow.latent_shapes[-1]))
+@pytest.mark.quick
+@pytest.mark.parametrize(("number", "shape"), [(0, (1, 2, 4, 1)), (1, (1, 2, 4, 2))], ids=["split", "top"])
+def test_level(number, shape):
+    glow = perturbed(n_classes=3, depth=1)
+    level, condition = glow.levels[number], glow.condition([2], None)
+
+    def forward(z):
+        kept, log_det, _, (latent,) = level.forward(State(z, 0.0, condition), USUAL)
+        return [[] if level.is_top else kept, latent], log_det
+
+    assert_is_a_flow(forward, lambda parts: level.inverse(*parts, condition, USUAL), noise(*shape))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +133,7 @@ def test_both_directions_are_differentiable_in_inputs_and_weights(permutation):
 @pytest.mark.parametrize("permutation", [Permutation.CONVOLUTION, Permutation.LU_CONVOLUTION])
 def test_fresh_weights(permutation):
     glow = Glow(dataclasses.replace(SMALL, width=64, permutation=permutation))
-    matrix = glow.levels[1].steps().mix.matrix[1].numpy()
+    matrix = glow.levels[1].steps.stacked().mix.matrix[1].numpy()
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(8), atol=1e-6)
     named = glow.named_weights()
     assert named["model/0/1/f1/l_2/W"].std() == pytest.approx(0.05, rel=0.05)
@@ -128,16 +145,18 @@ def test_fresh_weights(permutation):
 @pytest.mark.quick
 def test_lu_starts_from_the_same_rotation_as_the_plain_matrix():
     plain, lu = (Glow(dataclasses.replace(SMALL, permutation=Permutation(kind))) for kind in (2, 3))
-    np.testing.assert_allclose(lu.levels[1].steps().mix.matrix, plain.levels[1].steps().mix.matrix, atol=1e-6)
+    np.testing.assert_allclose(
+        lu.levels[1].steps.stacked().mix.matrix, plain.levels[1].steps.stacked().mix.matrix, atol=1e-6
+    )
 
 
 @pytest.mark.quick
 def test_a_constant_channel_does_not_blow_up_actnorm():
     glow = Glow(dataclasses.replace(SMALL, image_shape=(4, 4, 2)))
-    x = np.stack(
-        [noise(1, 4, 4), np.full((1, 4, 4), 0.25)], -1
-    )  # one image: the 1x1 top level is constant too
-    glow.initialize(x)
+    images, drawn = pixels(1, 4, 4, 2)  # one image: the 1x1 top level is constant too
+    images[..., 1], drawn[..., 1] = 192, 0
+    glow.initialize(images, drawn)
+    x = tfops.dequantize(images, drawn, 8)
     assert np.abs(flat(glow.forward(x + 0.01)[0])).max() < 10
 
 
@@ -147,7 +166,7 @@ def test_a_singular_matrix_gives_a_non_finite_loss_and_no_exception(value):
     glow = Glow(SMALL)
     glow.assign_named(glow.named_weights() | {"model/0/1/invconv/W": np.full((4, 4), value)})
     with tf.GradientTape() as tape:
-        loss = glow.losses(noise(2, 4, 8, 1)).loss
+        loss = glow.pixel_losses(*pixels(2, 4, 8, 1)).loss
     assert not np.isfinite(loss).any()
     assert not np.isfinite(flat(tape.gradient(loss, glow.trainable_variables))).all()
 

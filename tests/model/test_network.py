@@ -9,9 +9,11 @@ import pytest
 import tensorflow as tf
 
 import tfglow
-from tests.model.test_layers import SMALL, flat, noise, perturbed
+from tests.model.test_layers import SMALL, flat, noise, perturbed, pixels
 from tests.support import GOLDEN, ROOT, TINY, read_lines, run_python
 from tfglow import model, tfops
+from tfglow.engine.compute import Compute
+from tfglow.engine.weights import nth
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.model import Glow, Network
 from tfglow.training.plan import activation_bytes, coupling_weights, forward_flops
@@ -57,7 +59,7 @@ def test_another_network_inverts_and_has_the_right_gradient(network, store):
     glow, x = perturbed(network=network), tf.Variable(noise(2, *SMALL.image_shape))
     np.testing.assert_allclose(glow.inverse(glow.forward(x)[0]), x, atol=1e-9)
     assert_gradient_is_the_slope(
-        lambda: tf.reduce_sum(glow.losses(x, compute=tfops.Compute(store)).loss),
+        lambda: tf.reduce_sum(model.change_of_variables(*glow.forward(x, compute=Compute(store)))),
         [x, *glow.trainable_variables],
     )
 
@@ -79,9 +81,9 @@ def test_an_edit_of_the_network_changes_what_is_trained(monkeypatch):
 
 @pytest.mark.quick
 def test_initialisation_fits_each_hidden_layer_to_what_reaches_it():
-    glow, x = Glow(dataclasses.replace(SMALL, network=Residual), dtype=tf.float64), noise(16, 4, 8, 1)
-    glow.initialize(x)
-    step = tfops.nth(glow.levels[0].steps(), 0)
+    glow, batch = Glow(dataclasses.replace(SMALL, network=Residual), dtype=tf.float64), pixels(16, 4, 8, 1)
+    glow.initialize(*batch)
+    x, step = tfops.dequantize(*batch, 8), nth(glow.levels[0].steps.stacked(), 0)
     z, _ = tfops.halves(step.mix.forward(step.actnorm.forward(tfops.squeeze(x))[0])[0])
     for layer in step.coupling.network[:3]:
         z = layer.convolve(z)
@@ -138,7 +140,9 @@ def test_a_context_reaches_every_step_and_has_a_gradient(shape):
     np.testing.assert_allclose(glow.inverse(latents, context=context), x, atol=1e-9)
     with tf.GradientTape() as tape:
         log_prob = glow.log_prob(x, context=context)
-    for kernel in tape.gradient(log_prob, [level.coupling.network.first.kernel for level in glow.levels]):
+    for kernel in tape.gradient(
+        log_prob, [level.steps.coupling.network.first.kernel for level in glow.levels]
+    ):
         assert np.abs(kernel[..., -4:-1, :]).max(axis=(1, 2, 4)).min() > 0  # each step, each context channel
     assert_gradient_is_the_slope(lambda: tf.reduce_sum(glow.log_prob(x, context=context)), [context])
 
@@ -155,13 +159,13 @@ def test_a_context_is_never_ignored_or_missing():
 @pytest.mark.quick
 def test_the_bound_has_the_dequantisations_own_term():
     class HalfBins(model.UniformDequantization):
-        def forward(self, images, noise):
+        def forward(self, images, noise, compute):
             x, term = super().forward(images, noise / 2)
             return x, term - np.prod(images.shape[1:]) * np.log(2)
 
     glow, random = perturbed(n_bits=5), np.random.default_rng(0)
     images, drawn = random.integers(0, 256, (2, 4, 8, 1), np.uint8), random.random((2, 4, 8, 1)) / 32
-    plain = tfops.bits_per_dim(glow.log_prob(tfops.dequantize(images, drawn / 2, 5)), (4, 8, 1), 5)
+    plain = 5 - glow.log_prob(tfops.dequantize(images, drawn / 2, 5)) / (32 * np.log(2))
     np.testing.assert_allclose(glow.pixel_losses(images, drawn / 2).bits_x, plain, atol=1e-9)
     glow.dequantization = HalfBins(5)
     np.testing.assert_allclose(glow.pixel_losses(images, drawn).bits_x, plain + 1, atol=1e-9)

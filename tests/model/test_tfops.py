@@ -6,6 +6,9 @@ import tensorflow as tf
 
 from tests.model.test_layers import flat, noise, perturbed
 from tfglow import tfops
+from tfglow.engine import convolution
+from tfglow.engine.compute import USUAL, Compute
+from tfglow.engine.weights import nth
 from tfglow.model import FlowStep, Linear
 
 pytestmark = pytest.mark.quick
@@ -18,10 +21,10 @@ def test_convolve_equals_conv2d_over_a_marked_ring(size, inputs, outputs):
     margins = [(0, 0), (1, 1), (1, 1), (0, 0)]
     ring = np.pad(np.zeros((3, *size, 1)), margins, constant_values=1)
     plain = tf.nn.conv2d(np.concatenate([np.pad(z, margins), ring], -1), kernel, 1, "VALID")
-    np.testing.assert_allclose(tfops.convolve(z, kernel), plain, atol=1e-12)
+    np.testing.assert_allclose(convolution.convolve(z, kernel), plain, atol=1e-12)
 
 
-@pytest.mark.parametrize("images", [3, tfops.DIRECT_LEAST_IMAGES], ids=["products", "direct"])
+@pytest.mark.parametrize("images", [3, convolution.DIRECT_LEAST_IMAGES], ids=["products", "direct"])
 @pytest.mark.parametrize("activation", [None, tf.nn.relu, tf.tanh])
 @pytest.mark.parametrize("shape", [(3, 3, 3, 5), (3, 3, 10, 2), (1, 1, 4, 3)], ids=str)
 def test_a_layer_and_its_gradient_equal_conv2d_and_autodiff(shape, activation, images):
@@ -53,27 +56,27 @@ def test_squeeze_orders_channels_as_in_2018():
 def value_and_gradients(run, level, z):
     with tf.GradientTape() as tape:
         tape.watch(z)
-        result, log_det = run(level.steps(), z)
+        result, log_det = run(level.steps.stacked(), z)
         value = tf.reduce_sum(tf.sin(result)) + tf.reduce_sum(log_det + tf.zeros(len(z), z.dtype))
-    sources = [z, *tf.nest.flatten([level.actnorm, level.mixer, level.coupling])]
+    sources = [z, *tf.nest.flatten([level.steps.actnorm, level.steps.mixer, level.steps.coupling])]
     return flat([value, tape.gradient(value, sources)]).numpy()
 
 
 def plain_loop(steps, z):
     total = 0
     for index in range(len(steps.mix.matrix)):
-        z, log_det = tfops.nth(steps, index).forward(z)
+        z, log_det = nth(steps, index).forward(z, None, USUAL)
         total += log_det
     return z, total
 
 
 def fast_loop(**compute):
-    return lambda steps, z: tfops.run_steps(FlowStep.forward, steps, z, tfops.Compute(**compute))
+    return lambda steps, z: Compute(**compute).steps(FlowStep.forward, steps, z, None)
 
 
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("store", [False, True])
-@pytest.mark.parametrize("images", [3, tfops.DIRECT_LEAST_IMAGES], ids=["products", "direct"])
+@pytest.mark.parametrize("images", [3, convolution.DIRECT_LEAST_IMAGES], ids=["products", "direct"])
 def test_the_loop_and_its_backward_pass_equal_plain_autodiff(affine, store, images):
     level, z = perturbed(affine=affine, depth=3, width=12).levels[0], noise(images, 2, 4, 4)
     plain = value_and_gradients(plain_loop, level, z)

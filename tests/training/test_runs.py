@@ -93,7 +93,6 @@ def test_adam2_takes_the_mean_of_each_ranks_squared_gradient(tmp_path):
     import tensorflow as tf
     from safetensors.numpy import load_file
 
-    from tfglow import tfops
     from tfglow.engine import weights
 
     # The first step's rate is 0, so the saved weights are those that gave the gradient.
@@ -102,7 +101,7 @@ def test_adam2_takes_the_mean_of_each_ranks_squared_gradient(tmp_path):
     for positions in (range(3), range(3, 5)):
         batch = open_data(glow.settings).train_batch(positions)
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(glow.module.losses(tfops.dequantize(batch.images, batch.noise, 8)).loss)
+            loss = tf.reduce_mean(glow.module.pixel_losses(batch.images, batch.noise).loss)
         squares.append(
             weights.unstack(tape.gradient(loss, glow.module.store.trained))["model/0/1/invconv/W"] ** 2
         )

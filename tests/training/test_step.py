@@ -110,7 +110,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
     for value in (np.nan, np.inf):
         assert not step(step.stage(BATCH._replace(noise=np.full(SHAPE, value, "f")), 6), 1e-3).applied
     np.testing.assert_array_equal(state_of(step), before)
-    matrix = step._glow.levels[0].mixer.matrix
+    matrix = step._glow.levels[0].steps.mixer.matrix
     matrix.assign(tf.ones_like(matrix))  # singular
     assert not step(step.stage(BATCH, 6), 1e-3).applied
     assert step._optimizer.updates == 1
@@ -140,12 +140,12 @@ def test_a_loaded_model_is_factorised_again_only_after_its_matrices_change(monke
     before = glow.bits_per_dim(images)
     assert count == glow.config.n_levels
 
-    matrix = glow.module.levels[0].mixer.matrix
+    matrix = glow.module.levels[0].steps.mixer.matrix
     matrix.assign(1.01 * matrix)
     after = glow.bits_per_dim(images)
     assert count == 2 * glow.config.n_levels
-    x = tfops.dequantize(*glow.check_inputs(images, seed=(0, 0))[::2], glow.config.n_bits)
-    np.testing.assert_allclose(after, glow.module.losses(x).bits_x, atol=1e-5)
+    _, _, drawn = glow.check_inputs(images, seed=(0, 0))
+    np.testing.assert_allclose(after, glow.module.pixel_losses(images, drawn).bits_x, atol=1e-5)
     assert np.abs(after - before).min() > 1e-3
 
 

@@ -7,7 +7,7 @@ architecture alone, and tells two networks apart even while their trained last l
 import dataclasses
 import math
 import zlib
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,8 @@ def check(stored: Probe, config: ModelConfig, source: object) -> None:
     allowed = TOLERANCE * np.abs(np.nan_to_num(then)).max()
     if then.shape != now.shape or not np.allclose(now, then, rtol=0, atol=allowed, equal_nan=True):
         name = config.network.__name__ if config.network else "model.Network"
+        if config.layer:
+            name += f" or {config.layer.__name__}"
         raise CheckpointError(
             f"the weights in {source} were trained with other code",
             f"a flow step now gives another output for the same input, as after an edit of {name}",
@@ -49,30 +51,39 @@ def check(stored: Probe, config: ModelConfig, source: object) -> None:
 
 @cache
 def _output(config: ModelConfig, height: int, width: int) -> np.ndarray:
-    """Return a sample of what a step's coupling adds to its input, and its log-determinant for each value."""
+    """Return a sample of what the coupling and an added layer change, and their log-determinants."""
     start_tensorflow()
     import tensorflow as tf
 
-    from tfglow import model, tfops
+    from tfglow import model
     from tfglow.engine import weights
+    from tfglow.engine.compute import USUAL
 
     channels = config.level_shapes()[-1][2]
     one_step = dataclasses.replace(config, depth=1, permutation=Permutation.REVERSE)
     store = weights.Weights(0, tf.float32)
-    level = model.Level(store, "model/0", one_step, channels)
+    steps = model.Steps(store, "model/0", one_step, channels)
     fresh = weights.unstack(store.by_name)
     weights.assign(store.by_name, {name: _fixed_weight(name, array.shape) for name, array in fresh.items()})
 
     z = _fixed_values("input", (1, height, width, channels))
     extra = config.context_channels + config.class_channels
     context = tf.constant(_fixed_values("context", (1, height, width, extra))) if extra else None
-    step = tfops.nth(level.steps(), 0)
+    layers = weights.nth(steps.stacked(), 0).layers(context, USUAL)
     with exact_float32():
-        normalized, _ = step.actnorm.forward(tf.constant(z))
-        coupled, log_det = step.coupling.forward(normalized, partial(tfops.evaluate, context=context))
-    change = np.ravel((coupled - normalized)[..., channels // 2 :])
-    kept = np.linspace(0, len(change) - 1, min(len(change), KEPT_VALUES)).astype(int)
-    return np.append(change[kept], np.sum(log_det) / z.size).astype(np.float64)
+        normalized, _ = layers["actnorm"].forward(tf.constant(z))
+        coupled, log_det = USUAL.layer("coupling", layers["coupling"], normalized)
+        output = _sampled((coupled - normalized)[..., channels // 2 :], np.sum(log_det) / z.size)
+        if config.layer:
+            result, log_det = USUAL.layer("layer", layers["layer"], normalized)
+            output = np.append(output, _sampled(result - normalized, np.sum(log_det) / z.size))
+    return output
+
+
+def _sampled(change: np.ndarray, log_det: float) -> np.ndarray:
+    values = np.ravel(change)
+    kept = np.linspace(0, len(values) - 1, min(len(values), KEPT_VALUES)).astype(int)
+    return np.append(values[kept], log_det).astype(np.float64)
 
 
 def _fixed_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Building and calling TensorFlow graphs, and what a graph is being built for."""
+"""Building and calling TensorFlow graphs."""
 
 import hashlib
 import itertools
@@ -18,16 +18,6 @@ from tfglow.errors import UsageError
 
 # The passes of TensorFlow's graph optimiser that speed our programs up. The others take seconds.
 GRAPH_PASSES = ("pruning", "common_subgraph_elimination", "remap", "dependency")
-
-
-def on_gpu() -> bool:
-    """Return whether TensorFlow sees a GPU."""
-    return bool(tf.config.get_visible_devices("GPU"))
-
-
-def under_xla() -> bool:
-    """Return whether XLA will compile the graph being built. TensorFlow has no public way to ask."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def compiled(function: Callable[..., Any], xla: bool = False) -> Any:

@@ -1,21 +1,25 @@
 """Running a model without gradients: for validation, samples, a loaded model and the SavedModel export."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
 from tfglow.config.settings import ModelConfig
+from tfglow.engine.compute import Compute
 from tfglow.engine.graphs import Program, memory_advice
-from tfglow.engine.local_terms import local_terms
 from tfglow.engine.runtime import exact_float32
-from tfglow.layers.later_layers import VariationalDequantization
-from tfglow.model import Glow, Losses
+from tfglow.engine.walks import local_terms
 from tfglow.system.threads import prefetch
-from tfglow.tfops import Compute, Tensor
+from tfglow.tfops import Tensor
+
+if TYPE_CHECKING:
+    from tfglow.model import Glow, Losses
 
 # A default micro-batch's most (values in the widest tensor, images). A CPU is fastest within its cache.
 CPU_LIMITS = (2**21, 32)
@@ -35,9 +39,7 @@ def losses(glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: 
 
 def usual_noise(glow: Glow, compute: Compute, images: Tensor) -> Tensor:
     """Return where in its bin each pixel is encoded: at the centre, unless the model has learned a place."""
-    if isinstance(glow.dequantization, VariationalDequantization):
-        return glow.dequantization.usual_noise(images)
-    return tf.fill(tf.shape(images), 2.0**-glow.config.n_bits / 2)
+    return glow.dequantization.usual_noise(images)
 
 
 def encode(

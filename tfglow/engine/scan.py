@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tfglow.engine.graphs import compiled, on_gpu, under_xla
+from tfglow.engine.graphs import compiled
+from tfglow.tfops import on_gpu, under_xla
 
 Tensors: TypeAlias = list[tf.Tensor]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -14,11 +15,6 @@ Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 # Rows in one iteration on a GPU. They share the launches that read and write the stacks, but compile slower.
 GPU_UNROLL = 4
 ALONE = -1
-
-
-def repeat(times: int, body: Callable[..., tuple], state: tuple, at_once: int = 1) -> tuple:
-    """Run a graph loop of `times` iterations, of which `at_once` may run in parallel."""
-    return tf.while_loop(lambda *_: True, body, state, maximum_iterations=times, parallel_iterations=at_once)
 
 
 # A table has a row for each iteration. Each way of running has a form of it that copies the least.
@@ -153,7 +149,9 @@ def scan(
         return count + 1, list(map(tf.ensure_shape, carried, shapes)), arrays
 
     arrays = [tf.TensorArray(written[group[0]].dtype, iterations) for group in groups]
-    _, carried, arrays = repeat(iterations, iterate, (0, carried, arrays))
+    _, carried, arrays = tf.while_loop(
+        lambda *_: True, iterate, (0, carried, arrays), maximum_iterations=iterations, parallel_iterations=1
+    )
     new_shapes = [each.shape for each in written]
     if xla:
         return carried, PackedTable(

@@ -11,40 +11,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
-from tfglow.engine.graphs import on_gpu
 from tfglow.engine.scan import Table, scan
+from tfglow.engine.weights import is_tensor
 from tfglow.errors import UsageError
+from tfglow.tfops import Tensor, on_gpu
 
-Tensor: TypeAlias = tf.Tensor
 T = TypeVar("T")
-Evaluate = Callable[[Any, Tensor], Tensor]  # (a coupling network, its input) -> its output
-Apply = Callable[[Any, Tensor, Evaluate], tuple[Tensor, Tensor]]  # (a step, z, nn) -> (z, log_det)
-
-
-@dataclass(frozen=True)
-class Compute:
-    """How the steps are run. It changes a result only by rounding."""
-
-    store: bool = False  # keep the networks' hidden activations for the backward pass, or recompute them
-    bfloat16: bool = False  # inside the coupling networks
-    factors: Any = None  # what `Glow.factorize` gave for the present weights, to save that work
-
-
-# Stacked weights
-
-
-def is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, tf.Tensor | tf.Variable | np.ndarray)  # ten times as fast as tf.is_tensor
-
-
-def nth(steps: T, index: int | Tensor) -> T:
-    """Return one step of a structure of weights that are stacked along their first axis."""
-    return tf.nest.map_structure(lambda leaf: leaf[index] if is_tensor(leaf) else leaf, steps)
+Apply = Callable[[Any, Tensor, Tensor | None], tuple[Tensor, Tensor]]  # (a step, z, context) -> (z, log_det)
 
 
 # Recording and replaying
@@ -105,27 +82,15 @@ def is_recording() -> bool:
 # The loop
 
 
-def evaluate(network: Any, z: Tensor, context: Tensor | None = None, dtype: tf.DType | None = None) -> Tensor:
-    """Return the output of a coupling network, which computes in `dtype`."""
-    inputs = [z] if context is None else [z, context]
-    return tf.cast(network.evaluate(*(tf.cast(each, dtype or z.dtype) for each in inputs)), z.dtype)
-
-
 def run_steps(
-    apply: Apply,
-    steps: Any,
-    z: Tensor,
-    compute: Compute,
-    *,
-    last_first: bool = False,
-    context: Tensor | None = None,
+    apply: Apply, steps: Any, z: Tensor, context: Tensor | None, store: bool, last_first: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Pass `z` through `apply(step, z, nn)` for each of the stacked steps, and sum the log-determinants.
+    """Pass `z` through `apply(step, z, context)` for each of the stacked steps, and sum the log-determinants.
 
-    `nn` gives `context` to every step's network. The value and the gradient each take one graph loop, so the
-    graph does not grow with the depth. Higher derivatives unroll the steps.
+    `store` keeps the networks' hidden activations for the backward pass. The value and the gradient each
+    take one graph loop, so the graph does not grow with the depth. Higher derivatives unroll the steps.
     """
-    loop = _Loop(apply, steps, compute, last_first, contexts=int(context is not None))
+    loop = _Loop(apply, steps, store, last_first, contexts=int(context is not None))
     weights = [leaf for leaf in tf.nest.flatten(steps) if is_tensor(leaf)]
     inputs = [tf.convert_to_tensor(each) for each in (z, context, *weights) if each is not None]
     return loop.run(*inputs)
@@ -137,7 +102,7 @@ class _Loop:
 
     apply: Apply
     structure: Any
-    compute: Compute
+    store: bool
     last_first: bool
     contexts: int
 
@@ -184,7 +149,9 @@ class _Loop:
             (z,) = carried
             with using(Recording(most_channels=self._most_channels(z))) as recording:
                 result, log_det = self._step(z, context, step)
-            return [result], [log_det + _zero_for_each(z), z, *recording.values]
+            if log_det.shape.rank < 2:  # a value for each image, and not for each place
+                log_det += _zero_for_each(z)
+            return [result], [log_det, z, *recording.values]
 
         (z,), memory = scan(
             body, [z], weights, reverse=self.last_first, most_packed=2 * (z.shape.num_elements() or 0)
@@ -235,15 +202,14 @@ class _Loop:
         step = tf.nest.map_structure(
             lambda leaf: next(remaining) if is_tensor(leaf) else leaf, self.structure
         )
-        dtype = tf.bfloat16 if self.compute.bfloat16 else None
-        return self.apply(step, z, partial(evaluate, context=context[0] if context else None, dtype=dtype))
+        return self.apply(step, z, context[0] if context else None)
 
     def _parts(self, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         return inputs[0], list(inputs[1 : 1 + self.contexts]), list(inputs[1 + self.contexts :])
 
     def _most_channels(self, z: Tensor) -> float:
         """Return the widest result to record. One no wider than z is cheap, so it is always recorded."""
-        return math.inf if self.compute.store else z.shape[-1]
+        return math.inf if self.store else z.shape[-1]
 
 
 def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """A model's variables, stacked over each level's steps, and their names in the 2018 program."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,7 @@ from tfglow.errors import MAX_NAMED, CheckpointError
 
 STEP = "*"  # in a name, stands for the index along the variable's first axis
 BESIDE_THE_NETWORK = ("actnorm_center", "actnorm_scale", "invconv", "shuffle")  # in a step
+OWN_LAYER = "layer"  # in a step, stands before the class of `ModelConfig.layer`
 
 T = TypeVar("T")
 
@@ -60,10 +61,11 @@ class Placeholders(Weights):
 
 
 class Cached(Generic[T]):
-    """The result of a function of some variables, computed again only when their values change."""
+    """The result of a function of some layers' variables, computed again only when their values change."""
 
-    def __init__(self, function: Callable[[], T], variables: Sequence[tf.Variable]) -> None:
-        self._function, self._variables = function, variables
+    def __init__(self, function: Callable[[], T], layers: Any) -> None:
+        self._function = function
+        self._variables = [leaf for leaf in tf.nest.flatten(layers) if isinstance(leaf, tf.Variable)]
         self._known: tuple[list[tf.Tensor], T] | None = None
         self._unchanged = Program(self._equal_to)
 
@@ -76,6 +78,31 @@ class Cached(Generic[T]):
     def _equal_to(self, values: list[tf.Tensor]) -> tf.Tensor:
         pairs = zip(self._variables, values, strict=True)
         return tf.reduce_all([tf.reduce_all(variable == value) for variable, value in pairs])
+
+
+def is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, tf.Tensor | tf.Variable | np.ndarray)  # ten times as fast as tf.is_tensor
+
+
+def nth(steps: T, index: int | tf.Tensor) -> T:
+    """Return one step of a structure of weights that are stacked along their first axis."""
+    return tf.nest.map_structure(lambda leaf: leaf[index] if is_tensor(leaf) else leaf, steps)
+
+
+def count_steps(steps: Any) -> int:
+    return next(filter(is_tensor, tf.nest.flatten(steps))).shape[0]
+
+
+def replace_layers(structure: Any, matches: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
+    """Return nested tuples, lists and dicts with `replace(layer)` in place of each layer that matches."""
+    if matches(structure):
+        return replace(structure)
+    if isinstance(structure, Mapping):
+        return {name: replace_layers(each, matches, replace) for name, each in structure.items()}
+    if isinstance(structure, tuple | list):
+        parts = [replace_layers(each, matches, replace) for each in structure]
+        return type(structure)(*parts) if hasattr(structure, "_fields") else parts
+    return structure
 
 
 def unstack(stacked: Mapping[str, tf.Tensor | tf.Variable]) -> dict[str, np.ndarray]:
@@ -91,7 +118,8 @@ def unstack(stacked: Mapping[str, tf.Tensor | tf.Variable]) -> dict[str, np.ndar
 
 def assign(variables: Mapping[str, tf.Variable], named: Mapping[str, np.ndarray]) -> None:
     """Set the variables from arrays under their 2018 names. Nothing is set unless everything fits."""
-    if misfits := _misfits(variables, named):
+    misfits = _misfits(variables, named)
+    if misfits:
         more = [f"and {len(misfits) - MAX_NAMED} more"] if len(misfits) > MAX_NAMED else []
         raise CheckpointError(
             "the stored weights do not fit this model",
@@ -115,20 +143,35 @@ def _names(name: str, shape: Sequence[int]) -> list[str]:
 
 
 def network_layers(names: Iterable[str]) -> set[str]:
-    """Return the coupling network's layers in these names: "f1/l_1", or "ClassName/l_1" for another."""
+    """Return the layers in a step's names that code defines: "f1/l_1", "ClassName/l_1", "layer/ClassName"."""
     first_level = [name.split("/")[3:5] for name in names if name.startswith("model/0/")]
     return {"/".join(parts) for parts in first_level if parts and parts[0] not in BESIDE_THE_NETWORK}
 
 
+def _classes(names: Iterable[str]) -> tuple[str, str]:
+    """Return the classes of the network and of the added layer that these weights belong to, or ""."""
+    network = layer = ""
+    for each in network_layers(names):
+        first, _, second = each.partition("/")
+        if first == OWN_LAYER:
+            layer = second
+        else:
+            network = first
+    return network, layer
+
+
 def _remedy(variables: Mapping[str, tf.Variable], named: Mapping[str, np.ndarray]) -> str:
-    stored, own = ({layer.split("/")[0] for layer in network_layers(each)} for each in (named, variables))
-    if stored and stored != own:
-        if "ResidualNetwork" in stored | own and "f1" in stored | own:
-            return f"Use --network {'glow' if stored == {'f1'} else 'residual'}, as they were trained with."
-        wanted = "no network" if stored == {"f1"} else f"network={min(stored)}"
-        return (
-            f"They are of another coupling network. From Python, give {wanted} to tfglow.load or train.main."
-        )
+    network, layer = _classes(named)
+    own_network, own_layer = _classes(variables)
+    from_python = "From Python, give {} to tfglow.load or train.main."
+    if {network, own_network} == {"ResidualNetwork", "f1"}:
+        return f"Use --network {'glow' if network == 'f1' else 'residual'}, as they were trained with."
+    if network and network != own_network:
+        wanted = "no network" if network == "f1" else f"network={network}"
+        return "They are of another coupling network. " + from_python.format(wanted)
+    if layer != own_layer:
+        wanted = f"layer={layer}" if layer else "no layer"
+        return "Their steps of flow have other layers. " + from_python.format(wanted)
     return "Use the model flags that the weights were trained with (--width, --depth, --n_levels, ...)."
 
 

@@ -59,9 +59,10 @@ def _signatures(glow: Any) -> dict[str, Any]:
 
     from tfglow import tfops
     from tfglow.engine import runner
+    from tfglow.engine.compute import Compute
 
     shape, n_bits, n_values = glow.config.image_shape, glow.config.n_bits, math.prod(glow.config.image_shape)
-    compute = tfops.Compute(factors=glow.factorize())  # as constants
+    compute = Compute(factors=glow.factorize())  # as constants
     units, n_classes = glow.config.units, glow.config.n_classes
 
     def check(labels: tf.Tensor | None) -> None:

@@ -125,7 +125,7 @@ class Flow:
     @cached_property
     def _on_gpu(self) -> bool:
         start_tensorflow_for(self.config)
-        from tfglow.engine.graphs import on_gpu
+        from tfglow.tfops import on_gpu
 
         return on_gpu()
 

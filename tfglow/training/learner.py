@@ -2,14 +2,13 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfglow import tfops
 from tfglow.cluster import Collectives, World
 from tfglow.config.settings import Schedule, Settings
 from tfglow.data_loaders import Batch
@@ -17,6 +16,7 @@ from tfglow.engine import weights
 from tfglow.engine.anomaly import Calibration
 from tfglow.engine.graphs import memory_advice
 from tfglow.engine.runner import Runner
+from tfglow.engine.walks import first_overflow
 from tfglow.errors import DataError
 from tfglow.model import Glow
 from tfglow.training import evaluation
@@ -60,7 +60,7 @@ class Learner:
         """Fit actnorm to rank 0's batch, and give every rank the same weights, bit for bit."""
         with self.step.warming_up(), memory_advice("initialising actnorm", "a smaller --n_batch_init"):
             if batch is not None:
-                self.glow.initialize(self._input(batch), labels=batch.labels)
+                self.glow.initialize(batch.images, batch.noise, batch.labels)
         if self._comm.size > 1:
             for variable in self.glow.store.by_name.values():
                 variable.assign(self._comm.broadcast(None if self._comm.rank else variable.numpy()))
@@ -112,20 +112,10 @@ class Learner:
         """Return the name of the first layer whose result is not finite on this batch, if any."""
         for start in range(0, len(batch.images), self.plan.micro_batch):
             part = Batch(*(array[start : start + self.plan.micro_batch] for array in batch))
-            for name, output, log_det in self._layer_outputs(part):
-                self._comm.progress()
-                # The loss squares the latents, so an output whose square overflows is already too large.
-                if not np.isfinite(tfops.sum_per_image(tf.square(output)) + log_det).all():
-                    return name
+            name = first_overflow(self.glow, part.images, part.noise, part.labels, self._comm.progress)
+            if name:
+                return name
         return ""
-
-    def _input(self, batch: Batch) -> tf.Tensor:
-        return self.glow.uniform.forward(batch.images, batch.noise)[0]
-
-    def _layer_outputs(self, batch: Batch) -> Iterator[tuple[str, tf.Tensor, tf.Tensor]]:
-        x, term = self.glow.dequantization.forward(batch.images, batch.noise)
-        yield "dequantisation", x, term
-        yield from self.glow.layer_outputs(x, batch.labels)
 
     def _start_ema(self) -> None:
         for name, weight in self.optimizer.weights.items():

@@ -9,7 +9,7 @@ from tfglow.config.settings import NARROW_WIDTH, ModelConfig, Schedule, Settings
 from tfglow.system.host import require_memory
 
 if TYPE_CHECKING:
-    from tfglow.model import NetworkCost
+    from tfglow.engine.costs import NetworkCost
 
 GIB = 2**30
 # More memory buys a CPU no speed, and a host's is shared with the page cache and other programs.
@@ -167,9 +167,11 @@ def coupling_weights(config: ModelConfig) -> int:
 
 def _levels(config: ModelConfig) -> Iterator[tuple[int, int, int, "NetworkCost"]]:
     """Yield each level's steps, pixels and channels, and what its network costs; the dequantisation's too."""
-    from tfglow.model import network_cost  # which imports TensorFlow
+    from tfglow.engine.costs import network_cost  # which imports TensorFlow
+    from tfglow.model import new_network
 
     for height, width, channels in config.level_shapes():
-        yield config.depth, height * width, channels, network_cost(config, height, width, channels)
+        cost = network_cost(new_network, config, (height, width, channels))
+        yield config.depth, height * width, channels, cost
     if config.noise_depth:
         yield from _levels(config.noise_config())

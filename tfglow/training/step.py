@@ -1,10 +1,4 @@
-"""One training step: gradients summed over images, micro-batches and ranks, then one update.
-
-With several ranks, a micro-batch's gradient is cut into programs. The first runs the whole model forward, and
-backward through the top levels; the second and the first level then each go backward in a program of their
-own. Those two have most of the products and few of the weights, so the ranks sum one program's gradients
-while the next one runs.
-"""
+"""One training step: gradients summed over images, micro-batches and ranks, then one update."""
 
 import math
 import time
@@ -19,23 +13,15 @@ import tensorflow as tf
 from tfglow import tfops
 from tfglow.config.settings import NARROW_WIDTH, Permutation
 from tfglow.data_loaders import Batch
-from tfglow.engine import step_loop
-from tfglow.engine.graphs import Program, memory_advice, tensors_in
-from tfglow.model import Glow, Losses, State
+from tfglow.engine.graphs import Program, memory_advice
+from tfglow.model import Glow, Losses
 from tfglow.training.allreduce import Allreduce, Ranks, peak
+from tfglow.training.gradient import LOSSES, Gradient, MicroBatch
 from tfglow.training.optimizer import Optimizer, Tensors
 from tfglow.training.plan import Plan, split_evenly
 
-LOSSES = "losses"  # their key among the sums
 MAX_CUTS = 2
 MOST_JOINED = 2**17  # gradients up to this size share one sum for the norm, which saves launches
-
-
-class MicroBatch(NamedTuple):
-    images: tf.Tensor
-    labels: tf.Tensor
-    noise: tf.Tensor
-    shares: tf.Tensor  # of the global batch; 0 for the repeats that fill the last micro-batch
 
 
 class StagedBatch(NamedTuple):
@@ -68,9 +54,10 @@ class Step:
         self._allreduce = Allreduce(ranks, plan.xla) if ranks and ranks.size > 1 else None
         self._threads = [ThreadPoolExecutor(1, "tfglow-step") for _ in range(plan.streams)]
         self.factorize = Program(self._factorize)
-        self.cuts = min(MAX_CUTS, len(glow.splits)) if self._allreduce else 0
-        self.top_program = Program(self._forward_and_top_backward, plan.xla)
-        self.level_programs = [Program(self._level_backward, plan.xla) for _ in range(self.cuts)]
+        self.cuts = min(MAX_CUTS, len(glow.levels) - 1) if self._allreduce else 0
+        gradient = Gradient(glow, self.cuts, plan.store, plan.bfloat16)
+        self.top_program = Program(gradient.top, plan.xla)
+        self.level_programs = [Program(gradient.level, plan.xla) for _ in range(self.cuts)]
         self.add_program = Program(_add, plan.xla)
         self.measure_program = Program(_measure, plan.xla)
         self.update_program = Program(self._update, plan.xla)
@@ -218,41 +205,8 @@ class Step:
         """Return the factors of the 1x1 convolutions, or None where their determinants are known already."""
         if self._glow.config.permutation != Permutation.CONVOLUTION:
             return None
-        return {level.name: tfops.factorize_regular(level.matrices()) for level in self._glow.levels}
-
-    def _forward_and_top_backward(self, batch: MicroBatch, factors: Any) -> tuple[Tensors, list, list]:
-        """Return the sums, the gradient at the last cut, and the memory of each level below it."""
-        compute = tfops.Compute(self._plan.store, self._plan.bfloat16, factors)
-        state: State | None = None
-        memory = []
-        for _ in range(self.cuts):
-            with step_loop.using(step_loop.Recording()) as recording:
-                memory.append((state, recording.values))
-                state = self._glow.next_level(self._or_start(state, batch, compute), compute)
-        with tf.GradientTape() as tape:
-            tape.watch(tensors_in(state))
-            losses = self._glow.finish_losses(self._or_start(state, batch, compute), batch.labels, compute)
-            loss = tf.reduce_sum(losses.loss * batch.shares)
-        d_state, gradients = tape.gradient(loss, [tensors_in(state), self._optimizer.weights])
-        sums = {LOSSES: tf.reduce_sum(tf.stack(losses) * batch.shares, 1)} | _connected(gradients)
-        return sums, d_state, memory
-
-    def _level_backward(
-        self, batch: MicroBatch, factors: Any, memory: Any, d_after: list
-    ) -> tuple[Tensors, list]:
-        """Return the level's sums, and the gradient at its input."""
-        compute, (state, values) = tfops.Compute(self._plan.store, self._plan.bfloat16, factors), memory
-        with tf.GradientTape() as tape, step_loop.using(step_loop.Recording(list(values), replaying=True)):
-            tape.watch(tensors_in(state))
-            after = self._glow.next_level(self._or_start(state, batch, compute), compute)
-        sources = [tensors_in(state), self._optimizer.weights]
-        d_state, gradients = tape.gradient(tensors_in(after), sources, d_after)
-        return _connected(gradients), d_state
-
-    def _or_start(self, state: State | None, batch: MicroBatch, compute: tfops.Compute) -> State:
-        if state is not None:
-            return state
-        return self._glow.start_losses(batch.images, batch.noise, labels=batch.labels, compute=compute)
+        every = [level.steps for level in self._glow.levels]
+        return {steps.name: tfops.factorize_regular(steps.matrices()) for steps in every}
 
     def _update(self, sums: Tensors, squares: Tensors, rates: tf.Tensor) -> None:
         unread = {name: tf.zeros_like(w) for name, w in self._optimizer.weights.items() if name not in sums}
@@ -273,10 +227,6 @@ def _measure(sums: Tensors, squares: Tensors) -> tf.Tensor:
 def _add(*parts: Tensors) -> Tensors:
     names = dict.fromkeys(name for part in parts for name in part)
     return {name: tf.add_n([part[name] for part in parts if name in part]) for name in names}
-
-
-def _connected(gradients: dict[str, tf.Tensor | None]) -> dict[str, tf.Tensor]:
-    return {name: tf.convert_to_tensor(each) for name, each in gradients.items() if each is not None}
 
 
 def _time_when_computed(tensors: Tensors) -> float:

@@ -73,8 +73,7 @@ class Trainer:
         if not (count := len(batch.images)):
             raise UsageError("a step needs at least one image")
         if not self.steps and not self._glow.is_initialized:
-            module = self._glow.module
-            module.initialize(module.uniform.forward(batch.images, batch.noise)[0], labels=batch.labels)
+            self._glow.module.initialize(batch.images, batch.noise, batch.labels)
         if count not in self._by_batch_size:
             self._by_batch_size[count] = self._new_step(count)
         step = self._by_batch_size[count]
