@@ -71,9 +71,9 @@ def train(asked: Resolved, network: type | None = None) -> None:
         settings = resolved.settings
         job.watch.set_report_dir(settings.logdir)
         if settings.inference:
-            from tfglow.inference import write_inference_arrays
+            from tfglow.inference.evaluation import write_inference_arrays
 
-            write_inference_arrays(settings, data, world, network)
+            write_inference_arrays(settings, data, world, {"network": network})
             return
         with closing(Run.open(settings, data.fingerprint, world, resolved.origins)) as run:
             job.status = Training(settings, data, world, collectives, run, network).train()

@@ -26,7 +26,7 @@ from skimage import restoration
 import tfglow
 from tfglow.images.pictures import write_picture
 from tfglow.inference import LoadedGlow
-from tfglow.inference.detection import Roc
+from tfglow.inference.inspection import Roc
 
 TEXTURES = ("brick", "grass", "gravel")
 KINDS = ("scratch", "noise", "flat blob", "blur", "brightness", "other texture")

@@ -16,9 +16,9 @@ from skimage import data as photographs
 
 import tfglow
 from tfglow.data_loaders import open_data
+from tfglow.images import write_picture
 from tfglow.images.pictures import fit_images, pad, with_channels
 from tfglow.inference.evaluation import data_settings
-from tfglow.inference.pictures import PictureOutput
 
 COUNT, SIDE = 500, 28
 Random = np.random.Generator
@@ -82,7 +82,9 @@ def main() -> None:
         corrected = area_under_roc(own.corrected, scores.corrected)
         print(f"| {name} | {scores.bits_per_dim.mean():.2f} | {plain:.2f} | {corrected:.2f} |")
         if args.save:
-            PictureOutput(args.save / name).write((f"{n:06d}", image) for n, image in enumerate(images))
+            (args.save / name).mkdir(parents=True)
+            for number, image in enumerate(images):
+                write_picture(args.save / name / f"{number:06d}.png", image)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,6 @@ import tfglow
 from tfglow.errors import DataError, TfglowError
 from tfglow.images import grid, write_picture
 from tfglow.inference import LoadedGlow
-from tfglow.inference.inputs import MAX_STEPS
-from tfglow.ranges import whole
 
 TOLERANCE = 0.05  # the expected misfit of a visible pixel, where black to white is 1
 
@@ -52,8 +50,10 @@ def main(argv: list[str]) -> None:
     for name in ("model", "pictures", "out"):
         parser.add_argument(name)
     parser.add_argument("--label", type=int, help="the picture's class, for a conditional model")
-    parser.add_argument("--steps", type=whole(1, MAX_STEPS), default=150)
+    parser.add_argument("--steps", type=int, default=150)
     args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be 1 or more")
     if os.path.exists(args.out):
         parser.error(f"{args.out} exists")
 

@@ -32,7 +32,7 @@ from tfglow.demo.server import MAX_REQUEST_BYTES, Server
 from tfglow.errors import UsageError
 from tfglow.images.pictures import grid
 from tfglow.inference import OverflowWarning
-from tfglow.inference.detection import overlay
+from tfglow.inference.inspection import overlay
 
 DARK, LIGHT = random_images(1, low=40, high=80)[0], random_images(1, low=140, high=180)[0]
 TRAIT = "trait 57"  # the last slider

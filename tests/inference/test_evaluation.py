@@ -16,8 +16,7 @@ from tfglow.config.settings import Settings, Size
 from tfglow.data_loaders import open_data
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.errors import DataError, UsageError
-from tfglow.inference import write_inference_arrays
-from tfglow.inference.evaluation import data_settings
+from tfglow.inference.evaluation import data_settings, write_inference_arrays
 from tfglow.system.communicator import SingleProcess
 
 
@@ -112,7 +111,7 @@ def test_inference_writes_flat_latents_and_the_decoded_images(conditional_model,
     flags = dict(restore_path=str(conditional_model), logdir=str(tmp_path / "logs"), n_test=70)
     settings = dataclasses.replace(conditional.settings, **flags)
     dataset = open_data(settings)
-    write_inference_arrays(settings, dataset, SingleProcess())
+    write_inference_arrays(settings, dataset, SingleProcess(), {})
 
     images, labels, _ = dataset.validation_batch(range(70))
     assert_array_equal(np.load(tmp_path / "logs" / "x.npy"), images & 0xF8, strict=True)
@@ -123,12 +122,12 @@ def test_inference_writes_flat_latents_and_the_decoded_images(conditional_model,
 
     np.save(tmp_path / "logs" / "z.npy", 1)
     with pytest.raises(UsageError, match="--overwrite"):
-        write_inference_arrays(settings, dataset, SingleProcess())
+        write_inference_arrays(settings, dataset, SingleProcess(), {})
     assert np.load(tmp_path / "logs" / "z.npy") == 1
 
     larger = dataclasses.replace(settings, image_size=Size(16, 16), overwrite=True)
     with pytest.raises(UsageError, match="--image_size 8x8"):
-        write_inference_arrays(larger, open_data(larger), SingleProcess())
+        write_inference_arrays(larger, open_data(larger), SingleProcess(), {})
 
 
 @pytest.mark.mpi

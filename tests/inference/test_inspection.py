@@ -14,11 +14,13 @@ from tests.inference.models import command, make_model, pixels, random_images, w
 from tests.model.test_later_layers import EVERYTHING
 from tests.model.test_layers import noise, perturbed
 from tests.support import read_lines, run_train
+from tfglow.data_loaders import order
+from tfglow.engine import anomaly
 from tfglow.engine.compute import Compute
 from tfglow.engine.walks import local_terms
 from tfglow.errors import DataError, UsageError
 from tfglow.images.tiles import Tiling
-from tfglow.inference import detection, similar_patches
+from tfglow.inference import inspection, similar_patches
 
 
 def stripes(count, seed, shape=(40, 56)):
@@ -61,14 +63,9 @@ def test_the_local_terms_sum_to_the_log_density(options):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("overlap", [0, 0.5])
 @pytest.mark.parametrize("shape", [(2, 8, 6), (1, 9, 31, 3), (3, 24, 12)])
-def test_tiles_blend_back_into_their_pictures(shape, overlap):
-    pictures, total, tiling = (
-        np.random.default_rng(0).random(shape),
-        np.zeros(shape),
-        Tiling(shape, (8, 6), overlap),
-    )
+def test_tiles_blend_back_into_their_pictures(shape):
+    pictures, total, tiling = np.random.default_rng(0).random(shape), np.zeros(shape), Tiling(shape, (8, 6))
     for numbers in tiling.batches(5):
         tiling.blend(total, tiling.cut(pictures, numbers), numbers)
     np.testing.assert_allclose(total, pictures, rtol=1e-6)
@@ -84,7 +81,7 @@ def test_tiles_that_disagree_leave_no_seam():
 
 @pytest.mark.quick
 def test_the_area_under_the_curve_is_the_rank_statistic():
-    random, roc = np.random.default_rng(0), detection.Roc()
+    random, roc = np.random.default_rng(0), inspection.Roc()
     anomalous = random.random(2000) < 0.2
     scores = (random.exponential(size=2000) + anomalous).round(1)
     for part in np.split(np.arange(2000), 4):
@@ -96,9 +93,9 @@ def test_the_area_under_the_curve_is_the_rank_statistic():
 @pytest.mark.quick
 @pytest.mark.parametrize(("count", "asked", "stated"), [(39, 0.05, 0.05), (50, 0.05, 2 / 51), (4, 0.01, 0.2)])
 def test_a_threshold_has_the_false_alarm_rate_that_it_states(count, asked, stated):
-    found = [detection.find_threshold(row, asked) for row in np.random.default_rng(0).random((2000, count))]
+    found = [inspection.find_threshold(row, asked) for row in np.random.default_rng(0).random((2000, count))]
     assert found[0].false_alarms == pytest.approx(stated)
-    assert 1 - np.mean([each.score for each in found]) == pytest.approx(stated, rel=0.06)
+    assert 1 - np.mean([each.threshold for each in found]) == pytest.approx(stated, rel=0.06)
 
 
 @pytest.mark.parametrize("kind", ["flat", "noise"])
@@ -107,6 +104,12 @@ def test_a_map_finds_what_is_too_likely_as_well_as_what_is_unlikely(striped, kin
     clean, marked = striped.anomaly_map([good, spoiled(good, kind)])
     assert marked.dtype == np.float32 and 0.6 < clean.mean() < 1.4
     assert np.median(marked[HOLE]) > 1.5 * clean.max() and marked[:, :14].max() <= clean.max()
+
+
+@pytest.mark.quick
+def test_maps_keep_the_noise_that_stored_calibrations_were_made_with():
+    expected = order.noise_at(range(1), (6, 5, 3), 5, 0, 0)[0]
+    np.testing.assert_array_equal(anomaly._fixed_noise((6, 5, 3), 5), expected, strict=True)
 
 
 def test_a_run_means_the_weights_that_validated_best(run, striped, here):
@@ -173,12 +176,12 @@ def test_from_good_parts_to_maps_a_threshold_and_auroc(run, striped, here, capsy
 def test_only_a_picture_in_the_folder_good_may_lack_a_mask(here):
     pictures = [here / "test" / name for name in ("good/0.png", "crack/0.png", "crack/1.png")]
     write_folder(here / "truth", random_images(1), ["crack/0_mask.png"])
-    assert detection.find_masks(here / "truth", pictures[:2]) == [None, here / "truth/crack/0_mask.png"]
+    assert inspection.find_masks(here / "truth", pictures[:2]) == [None, here / "truth/crack/0_mask.png"]
     with pytest.raises(DataError, match=r"no mask for 1 of the 3 pictures\n.*crack/1.png"):
-        detection.find_masks(here / "truth", pictures)
+        inspection.find_masks(here / "truth", pictures)
     write_folder(here / "truth", random_images(1), ["other/crack/0_mask.png"])
     with pytest.raises(DataError, match="masks of the same picture"):
-        detection.find_masks(here / "truth", pictures[:2])
+        inspection.find_masks(here / "truth", pictures[:2])
 
 
 def test_a_model_without_a_calibration_uses_its_data_or_good_pictures(glow, here, capsys):

@@ -19,7 +19,7 @@ from tfglow.errors import DataError, UsageError
 from tfglow.images.pictures import grid
 from tfglow.inference import Attributes, RoundTripError
 from tfglow.inference.latent_files import LatentFile, check_model, start_array, write_latents
-from tfglow.inference.pictures import PictureFiles
+from tfglow.inference.reader import PictureFiles, Reader
 
 FORMATS = Path(__file__).parent / "formats"
 IMAGES = random_images(5)
@@ -28,7 +28,7 @@ IMAGES = random_images(5)
 @pytest.fixture
 def latents(glow, here):
     files = PictureFiles.find([write_folder(here / "in", IMAGES)])
-    write_latents(glow, files, None, here / "z.npz", np.float32)
+    write_latents(glow, Reader(glow, "crop"), files, 0, here / "z.npz", np.float32)
     return dict(np.load("z.npz"))
 
 
@@ -135,7 +135,7 @@ def test_the_latents_are_never_all_in_memory(here):
     glow.encode(glow.read_pictures(path))  # tracing is not counted
     tracemalloc.start()
     try:
-        write_latents(glow, PictureFiles([path] * 120), None, here / "z.npz", np.float32)
+        write_latents(glow, Reader(glow, "crop"), PictureFiles([path] * 120), 0, here / "z.npz", np.float32)
         assert sum(len(batch.images) for batch in LatentFile(here / "z.npz").decode(glow)) == 120
         peak = tracemalloc.get_traced_memory()[1]
     finally:

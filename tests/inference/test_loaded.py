@@ -1,7 +1,6 @@
 """The loaded model."""
 
 import contextlib
-import dataclasses
 import inspect
 import math
 from pathlib import Path
@@ -14,14 +13,11 @@ from PIL import Image
 import tfglow
 from tests.inference.models import SHAPE, make_model, random_images, write_folder
 from tests.support import run_python
-from tfglow.checkpoints import read_model
-from tfglow.data_loaders import open_data
 from tfglow.errors import DataError, UsageError
 from tfglow.images.pictures import read_picture
-from tfglow.inference import Attributes, LoadedGlow, RoundTripError, write_inference_arrays
+from tfglow.inference import RoundTripError
 from tfglow.inference.flow import importance_weighted
 from tfglow.system import host
-from tfglow.system.communicator import SingleProcess
 
 IMAGES = random_images(11)
 COMMANDS = "sample encode decode interpolate attributes manipulate score evaluate export demo"
@@ -193,7 +189,7 @@ def test_wrong_arguments_are_explained(conditional, call, message):
 WRONG = dict(none=None, text="no", array=np.eye(3), nan=math.nan, bool=True, list=[None], dict={1: 2})
 # The kinds of WRONG that an argument of this name may be, besides its default.
 ALLOWED = {
-    **dict.fromkeys(["ema", "verify", "overwrite", "any_model", "lazy"], ("none", "bool")),
+    **dict.fromkeys(["ema", "verify", "overwrite", "any_model"], ("none", "bool")),
     **dict.fromkeys(["model", "path", "pictures", "attributes", "data_dir", "category"], ("text",)),
     **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature"], ("bool",)),
     "restore.noise": ("bool",),  # a number there, and an array elsewhere
@@ -204,11 +200,9 @@ ALLOWED = {
 def test_every_argument_of_every_public_function_refuses_a_wrong_value(glow, model, here):
     images, has = IMAGES[:2], {"a": [True, False]}
     attributes, latents = glow.attributes(images, has), glow.encode(images)
-    settings = dataclasses.replace(glow.settings, restore_path=str(model))
     right = dict(
         images=images, latents=latents, rows=glow.flatten(latents), n=1, pictures=[], has=has,
-        attributes=attributes, strengths={"a": 1}, parts=[attributes], path=Path("new"), model=model,
-        stored=read_model(model), settings=settings, dataset=open_data(settings), team=SingleProcess(),
+        attributes=attributes, strengths={"a": 1}, path=Path("new"), model=model,
     )  # fmt: skip
     methods = [
         method
@@ -217,7 +211,7 @@ def test_every_argument_of_every_public_function_refuses_a_wrong_value(glow, mod
         if not name.startswith("_") and name != "fit"  # see test_fitting.py
     ]
     accepted = []
-    for function in (tfglow.load, LoadedGlow, write_inference_arrays, *methods):
+    for function in (tfglow.load, *methods):
         parameters = inspect.signature(function).parameters
         needed = {name: right[name] for name, each in parameters.items() if each.default is each.empty}
         needed |= {"noise": 5} if function.__name__ == "restore" else {}
@@ -229,10 +223,7 @@ def test_every_argument_of_every_public_function_refuses_a_wrong_value(glow, mod
                         function(**needed | {name: value})
                         accepted.append((function.__name__, name, kind))
     assert accepted == [], accepted
-    assert len(methods) == 26 and list(here.iterdir()) == []
-    for name in vars(attributes):
-        with pytest.raises(UsageError, match=name):
-            Attributes(**vars(attributes) | {name: "text"})
+    assert len(methods) == 25 and list(here.iterdir()) == []
 
 
 @pytest.mark.quick

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.inference.models import command, pixels, random_images, write_folder
+from tfglow.errors import UsageError
 from tfglow.inference import Scores
-from tfglow.inference.scoring import as_text, png_bits_per_dim, write_histogram
+from tfglow.inference.outputs import as_text
+from tfglow.inference.scoring import png_bits_per_dim, write_histogram
 
 
 def test_each_picture_gets_a_row_whose_name_is_text_and_opens_it(model, glow, here, capsys):
@@ -59,3 +62,9 @@ def test_the_compressed_size_tells_plain_from_noisy(channels):
 def test_a_histogram_survives_any_scores(values, tmp_path):
     write_histogram(tmp_path / "h.svg", Scores(*[np.float32(values)] * 3), ["_a"] * len(values), 8)
     assert "_a" in (tmp_path / "h.svg").read_text()
+
+
+def test_a_histogram_without_matplotlib_is_refused_before_any_work(here, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(UsageError, match="pip install matplotlib"):
+        command("score", "no-model", "no-pictures", "--out", "s.csv", "--histogram", "h.png")

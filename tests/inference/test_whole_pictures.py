@@ -30,7 +30,7 @@ def column(path, name):
 def test_the_windows_answer_for_each_pixel_once_and_the_centre_is_one_of_them():
     for size in itertools.product([4, 5, 9, 12, 13], [6, 7, 18, 31]):
         places, counts = np.arange(size[0] * size[1]).reshape(size), np.zeros(size)
-        windows = framing.windows(size, (4, 6))
+        windows = list(framing.windows(size, (4, 6), "cover"))
         for window in windows:
             assert places[window.seen].shape == (4, 6)
             assert_array_equal(places[window.seen][window.own_in_view], places[window.own])

@@ -3,7 +3,8 @@
 import argparse
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,15 @@ import numpy as np
 from tfglow.checkpoints import read_model
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.errors import UsageError, short_list
-from tfglow.images.pictures import FITS, Shape
+from tfglow.images.pictures import FITS
 from tfglow.images.tiles import TILE
 from tfglow.inference import LoadedGlow
 from tfglow.inference.editing import Attributes
-from tfglow.inference.flow import Flow, start_tensorflow_for
-from tfglow.inference.framing import ALL_FITS, COVER
+from tfglow.inference.flow import start_tensorflow_for
+from tfglow.inference.framing import COVER
 from tfglow.inference.inputs import MAX_BATCH_SIZE, MAX_DRAWS, index_of
 from tfglow.inference.latent_files import check_model
-from tfglow.inference.pictures import PictureOutput
+from tfglow.inference.outputs import PictureOutput
 from tfglow.ranges import number, whole
 from tfglow.system.progress import tell, warn_unused
 
@@ -108,10 +109,8 @@ def add_label(parser: Parser, help: str) -> None:
 
 def add_whole_fit(parser: Parser, default: str = "tile for a model of patches, else cover") -> None:
     """Add the --fit of a command that takes pictures whole."""
-    text = (
-        f"cover: resize, and leave nothing out; tile: keep their own scale; crop or pad (default: {default})"
-    )
-    parser.add_argument("--fit", choices=ALL_FITS, help=text)
+    text = "cover: resize, and leave nothing out; tile: keep their own scale; crop or pad"
+    parser.add_argument("--fit", choices=(*FITS, COVER, TILE), help=f"{text} (default: {default})")
 
 
 def add_file_output(parser: Parser, help: str) -> None:
@@ -141,19 +140,12 @@ def load_model(args: Args) -> LoadedGlow:
     return LoadedGlow(stored, args.batch_size)
 
 
-def chosen_label(args: Args, glow: LoadedGlow, required: bool) -> int | None:
-    """Return the class number of --label."""
-    if args.label is not None:
-        return class_number(args.label, args, glow)
-    if required and glow.config.n_classes:
-        raise UsageError(f"{args.model} is conditioned on a class", fix=_label_fix(glow))
-    return None
-
-
-def class_number(label: str, args: Args, glow: Flow) -> int:
-    """Return the number of a class. A number means that class, even if another has it as its name."""
+def chosen_label(label: str | None, glow: LoadedGlow) -> int | None:
+    """Return the class of --label. A number means that class, even if another has it as its name."""
+    if label is None:
+        return None
     if not glow.config.n_classes:
-        raise UsageError(f"{args.model} has no classes", fix="Leave out the class, or train with --ycond.")
+        raise UsageError(f"{glow.source} has no classes", fix="Leave out the class, or train with --ycond.")
     try:
         number = int(label)
     except ValueError:
@@ -161,14 +153,20 @@ def class_number(label: str, args: Args, glow: Flow) -> int:
     if 0 <= number < glow.config.n_classes:
         return number
     if label not in glow.class_names:
-        raise UsageError(f"{args.model} has no class {label}", fix=_label_fix(glow))
+        raise UsageError(f"{glow.source} has no class {label}", fix=_label_fix(glow))
     return glow.class_names.index(label)
 
 
-def _label_fix(glow: Flow) -> str:
-    return (
-        f"Give --label, from 0 to {glow.config.n_classes - 1}, or a name: {short_list(glow.class_names, 12)}."
-    )
+def required_label(label: str | None, glow: LoadedGlow) -> int:
+    """Return the class of --label, which a conditional model must be given; 0 for any other model."""
+    if label is None and glow.config.n_classes:
+        raise UsageError(f"{glow.source} is conditioned on a class", fix=_label_fix(glow))
+    return chosen_label(label, glow) or 0
+
+
+def _label_fix(glow: LoadedGlow) -> str:
+    names = short_list(glow.class_names, 12)
+    return f"Give --label, from 0 to {glow.config.n_classes - 1}, or a name: {names}."
 
 
 def chosen_fit(args: Args, glow: LoadedGlow) -> str:
@@ -180,9 +178,8 @@ def require_apart(flag: str, out: Path, inputs: Sequence[Path]) -> None:
     """Refuse a folder for results in which they could replace the pictures that they are made from."""
     for place in map(Path.resolve, inputs):
         if place.is_relative_to(out.resolve()) and (place.is_dir() or place.parent == out.resolve()):
-            raise UsageError(
-                f"{flag} {out} holds {place}, which it could overwrite", fix="Give another folder."
-            )
+            summary = f"{flag} {out} holds {place}, which it could overwrite"
+            raise UsageError(summary, fix="Give another folder.")
 
 
 def picture_output(args: Args) -> PictureOutput:
@@ -192,29 +189,16 @@ def picture_output(args: Args) -> PictureOutput:
     return output
 
 
-def write_pictures(
-    output: PictureOutput,
-    glow: LoadedGlow,
-    pictures: Iterable[tuple[str, np.ndarray]],
-    count: int,
-    columns: int | None,
-    shape: Shape | None = None,
-) -> None:
-    """Check that the output can hold `count` pictures, by default of the model's shape. Then write them."""
-    output.prepare(count, shape or glow.image_shape, glow.config.units, columns)
-    written = output.write(pictures, columns)
-    places = f"{output.values_path}, with a preview in {output.path}"
-    if output.is_folder:
-        places = f"{output.path}, each as a TIFF with a PNG to look at"
-    tell(f"Wrote {counted(written)} to {places if output.values_path else output.path}.")
-
-
 def read_attributes(paths: Sequence[Path], glow: LoadedGlow, any_model: bool) -> Attributes:
+    """Return the attributes in these files as one set."""
     parts = [Attributes.load(file) for file in paths]
     for file, part in zip(paths, parts, strict=True):
         check_model(part.model, part.directions.shape[1], glow, str(file), any_model)
-    return Attributes.join(parts)
-
-
-def counted(count: int, noun: str = "picture") -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+    if len({part.label for part in parts}) > 1:
+        raise UsageError("the attributes were found under different classes", fix="Use one --class.")
+    names = tuple(name for part in parts for name in part.names)
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise UsageError(f"two attributes are named {name}", fix="Make one with another --name.")
+    directions = np.concatenate([part.directions for part in parts])
+    return Attributes(names, directions, np.concatenate([part.counts for part in parts]), parts[0].model)

@@ -8,14 +8,15 @@ import numpy as np
 
 from tfglow.cli import _options as options
 from tfglow.config.settings import MAX_CLASSES
-from tfglow.data_loaders import held_out, open_split
+from tfglow.data_loaders import open_split
 from tfglow.data_loaders.convert.tables import read_table
 from tfglow.errors import DataError, UsageError, short_list
 from tfglow.inference import Attributes, LoadedGlow
 from tfglow.inference.editing import LabelledBatches, attribute_class, find_attributes
 from tfglow.inference.evaluation import data_settings, first_n, rank_batches
 from tfglow.inference.inputs import index_of
-from tfglow.inference.pictures import PictureFiles
+from tfglow.inference.outputs import counted
+from tfglow.inference.reader import PictureFiles, Reader
 from tfglow.system.communicator import SingleProcess
 from tfglow.system.files import check_output_file, strict_json
 from tfglow.system.progress import tell, warn_unused
@@ -55,7 +56,7 @@ def run(args: options.Args) -> None:
     _check_flags(args)
     check_output_file(args.out, args.overwrite)
     glow = options.load_model(args)
-    label = attribute_class(glow, options.chosen_label(args, glow, required=False))
+    label = attribute_class(glow, options.chosen_label(args.label, glow))
     read = _from_table if args.table else _from_folders if args.without else _from_dataset
     names, batches = read(args, glow)
     if args.only:
@@ -64,10 +65,11 @@ def run(args: options.Args) -> None:
         batches = ((images, has[:, columns]) for images, has in batches)
     attributes = find_attributes(glow, names, batches, label)
     attributes.save(args.out, args.overwrite)
-    if missing := sorted(set(names) - set(attributes.names)):
+    missing = sorted(set(names) - set(attributes.names))
+    if missing:
         tell(f"warning: left out, as all the pictures have them or none does: {short_list(missing, 40)}")
     _print(attributes, args.json)
-    tell(f"Wrote {options.counted(len(attributes.names), 'attribute')} to {args.out}.")
+    tell(f"Wrote {counted(len(attributes.names), 'attribute')} to {args.out}.")
 
 
 def _check_flags(args: options.Args) -> None:
@@ -87,16 +89,16 @@ def _check_flags(args: options.Args) -> None:
 def _from_folders(args: options.Args, glow: LoadedGlow) -> Source:
     places = getattr(args, "with")
     having, lacking = PictureFiles.find(places), PictureFiles.find(args.without)
-    files = PictureFiles([*having.paths, *lacking.paths], args.fit, having.required | lacking.required)
+    files = PictureFiles([*having.paths, *lacking.paths], having.required | lacking.required)
     folder = places[0].resolve() if places[0].is_dir() else places[0].resolve().parent
-    batches = files.batches(glow.settings, glow.batch_size, "encoding")
+    batches = Reader(glow, args.fit).batches(files, "encoding")
     labelled = ((images, np.array(indices)[:, None] < len(having)) for indices, images in batches)
     return [args.name or folder.name], labelled
 
 
 def _from_table(args: options.Args, glow: LoadedGlow) -> Source:
     """Take every yes/no column, or each class of --column."""
-    found = PictureFiles.find([args.pictures or args.table.parent], args.fit)
+    found = PictureFiles.find([args.pictures or args.table.parent])
     table = read_table(args.table, found.paths)
     rows = table.rows_of(found.paths)
     if rows.max() < 0:
@@ -105,12 +107,14 @@ def _from_table(args: options.Args, glow: LoadedGlow) -> Source:
             f"it starts with {table.files[0]}, and they with {found.paths[0]}",
             fix="Point --pictures at the folder that the table describes.",
         )
-    if unlisted := list(compress(found.paths, rows < 0)):
+    unlisted = list(compress(found.paths, rows < 0))
+    if unlisted:
         tell(f"warning: left out, as {table.path} has no row for them: {short_list(unlisted)}")
-    if absent := [table.files[row] for row in np.setdiff1d(range(len(table.files)), rows)]:
+    absent = [table.files[row] for row in np.setdiff1d(range(len(table.files)), rows)]
+    if absent:
         tell(f"warning: left out, as these rows have no picture: {short_list(absent)}")
     files = dataclasses.replace(found, paths=list(compress(found.paths, rows >= 0)))
-    rows, batches = rows[rows >= 0], files.batches(glow.settings, glow.batch_size, "encoding")
+    rows, batches = rows[rows >= 0], Reader(glow, args.fit).batches(files, "encoding")
     if args.column is None:
         names, has = table.attributes(args.only)
         return names, ((images, has[rows[indices]]) for indices, images in batches)
@@ -125,20 +129,14 @@ def _from_dataset(args: options.Args, glow: LoadedGlow) -> Source:
     any_classes = dataclasses.replace(glow.settings, ycond=False, weight_y=0.0, condition="prior")
     settings = data_settings(any_classes, args.problem, args.data_dir, args.category)
     settings = dataclasses.replace(settings, n_y=args.n_y or settings.n_y)
+    alone = SingleProcess()
     dataset, split = open_split(
-        settings,
-        SingleProcess(),
-        args.split or "train",
-        trained=glow.settings,
-        trained_on=glow.data_fingerprint,
+        settings, alone, args.split, trained=glow.settings, trained_on=glow.data_fingerprint, usual="train"
     )
-    has_splits = held_out.rule_of(dataset.fingerprint) == held_out.OWN or "test" in dataset.splits
-    if args.data_dir and not args.split and not has_splits:
-        split = "all"
     if split != "all":
         tell(f"data: {dataset.describe()}")
-    count = first_n(dataset, split, args.n, SingleProcess())
-    batches = rank_batches(dataset, split, count, glow.batch_size, SingleProcess(), "encoding")
+    count = first_n(dataset, split, args.n, alone)
+    batches = rank_batches(dataset, split, count, glow.batch_size, alone, "encoding")
 
     def attr(indices: range) -> np.ndarray:
         has = dataset.split_attributes(split, indices)

@@ -1,14 +1,11 @@
 """Write each picture's class, by Bayes' rule."""
 
-import dataclasses
-from collections.abc import Iterator
-
 import numpy as np
 
 from tfglow.cli import _options as options
 from tfglow.inference.classes import class_shares, classify
-from tfglow.inference.pictures import PictureFiles
-from tfglow.inference.scoring import as_text, as_word, write_table
+from tfglow.inference.outputs import as_text, as_word, counted, write_table
+from tfglow.inference.reader import PictureFiles, Reader
 from tfglow.ranges import number
 from tfglow.system.files import check_output_file, strict_json
 from tfglow.system.progress import tell
@@ -27,23 +24,18 @@ def add_arguments(parser: options.Parser) -> None:
 
 def run(args: options.Args) -> None:
     check_output_file(args.out, args.overwrite)
-    found = PictureFiles.find(args.pictures)
+    files = PictureFiles.find(args.pictures)
     glow = options.load_model(args)
     shares = class_shares(glow, args.prior)
-    files = dataclasses.replace(found, fit=options.chosen_fit(args, glow), for_scores=True)
-    paths = []
-
-    def frames() -> Iterator[np.ndarray]:
-        for index, frame in files.frames(glow.settings, "classifying"):
-            paths.append(files.paths[index])
-            yield frame
-
-    probabilities = classify(glow, frames(), files.fit, shares, args.seed, args.draws)
+    reader = Reader(glow, options.chosen_fit(args, glow), for_scores=True)
+    frames = reader.frames(files, "classifying")
+    indices, probabilities = classify(glow, frames, reader.fit, shares, args.seed, args.draws)
+    paths = [files.paths[index] for index in indices]
     names = glow.class_names
     labels = [int(row.argmax()) if np.isfinite(row).all() else None for row in probabilities]
     failed = labels.count(None)
     if failed:
-        tell(f"The model overflows on {options.counted(failed)}: they get no class, and count as wrong.")
+        tell(f"The model overflows on {counted(failed)}: they get no class, and count as wrong.")
     rows = (
         [as_text(path), *(("", "") if label is None else (as_word(names[label]), label)), *row.tolist()]
         for path, label, row in zip(paths, labels, probabilities.astype(np.float64).round(6), strict=True)
@@ -58,5 +50,5 @@ def run(args: options.Args) -> None:
         counts = {"n_images": len(paths), "n_skipped": len(files) - len(paths), "n_not_finite": failed}
         print(strict_json(counts | {"n_in_class_folders": len(right), "accuracy": accuracy}))
     elif right:
-        print(f"{accuracy:.1%} of the {options.counted(len(right))} in a class's folder get that class")
-    tell(f"Wrote the classes of {options.counted(len(paths))} to {args.out}.")
+        print(f"{accuracy:.1%} of the {counted(len(right))} in a class's folder get that class")
+    tell(f"Wrote the classes of {counted(len(paths))} to {args.out}.")

@@ -5,7 +5,8 @@ import math
 from tfglow.cli import _options as options
 from tfglow.errors import UsageError
 from tfglow.inference.latent_files import LatentFile, check_model
-from tfglow.inference.pictures import named
+from tfglow.inference.outputs import named
+from tfglow.inference.reader import stem
 from tfglow.system.progress import warn_unused
 
 
@@ -26,8 +27,7 @@ def run(args: options.Args) -> None:
         raise UsageError(f"the pictures of {args.latents} differ in size", fix="Give a folder as --out.")
     glow = options.load_model(args)
     check_model(latents.model, latents.z.shape[1], glow, str(args.latents), args.any_model)
-    label = options.chosen_label(args, glow, required=latents.labels is None)
-    pictures = named(latents.decode(glow, label), "decoding", len(latents), latents.names)
-    height, width = max(latents.sizes, key=math.prod, default=glow.image_shape[:2])
-    shape = height, width, glow.image_shape[2]
-    options.write_pictures(output, glow, pictures, len(latents), args.columns, shape)
+    choose = options.required_label if latents.labels is None else options.chosen_label
+    names = [stem(name) for name in latents.names or ()]
+    pictures = named(latents.decode(glow, choose(args.label, glow)), "decoding", len(latents), names)
+    output.write(glow, pictures, len(latents), args.columns, max(latents.sizes, key=math.prod, default=()))

@@ -12,10 +12,8 @@ from tfglow.system.progress import tell
 
 def add_arguments(parser: options.Parser) -> None:
     options.add_model(parser)
-    parser.add_argument(
-        "--attributes", type=options.path, action="append", metavar="FILE",
-        help="from `tfglow attributes`: a slider for each; may be repeated",
-    )  # fmt: skip
+    text = "from `tfglow attributes`: a slider for each; may be repeated"
+    options.add_path(parser, "--attributes", "FILE", text, action="append")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     options.add_whole(parser, "--port", least=0, default=7860, help="0 takes any free one")
     options.add_shared(parser, "--fit", "--any_model")
@@ -27,9 +25,7 @@ def run(args: options.Args) -> None:
         if args.attributes:
             attributes = options.read_attributes(args.attributes, glow, args.any_model)
         if not server.is_loopback:
-            tell(
-                "warning: the token and the pictures cross the network unencrypted; an SSH tunnel hides them"
-            )
+            tell("warning: the token and the pictures cross the network unencrypted; use an SSH tunnel")
         with server.serving(Actions(glow, attributes, args.fit)):
             print(f"The demo is at {server.url} (Ctrl-C ends it)", flush=True)
             wait_for_the_end()

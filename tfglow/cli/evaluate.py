@@ -2,11 +2,12 @@
 
 import dataclasses
 
+from tfglow.checkpoints import read_model
 from tfglow.cli import _options as options
 from tfglow.cluster import Job, devices
 from tfglow.config.settings import Settings
 from tfglow.data_loaders import check_data, open_split
-from tfglow.inference.evaluation import data_settings, evaluate, read_on_rank_0
+from tfglow.inference.evaluation import data_settings, evaluate
 from tfglow.inference.flow import Flow
 from tfglow.system.communicator import Phase
 from tfglow.system.files import strict_json
@@ -25,11 +26,10 @@ def add_arguments(parser: options.Parser) -> None:
 
 
 def run(args: options.Args) -> None:
-    with Job(
-        startup_timeout=args.startup_timeout, hang_timeout=args.hang_timeout, verbose=args.verbose
-    ) as job:
+    with Job(args.startup_timeout, args.hang_timeout, verbose=args.verbose) as job:
         world = job.join(agree={"settings": {name: getattr(args, name) for name in SAME_ON_ALL_RANKS}})
-        stored = read_on_rank_0(args.model, args.ema, world)
+        with world.phase(Phase.RESTORING):
+            stored = world.from_rank_0(lambda: read_model(args.model, args.ema, world.progress))
         settings = world.together(
             lambda: data_settings(stored.settings, args.problem, args.data_dir, args.category)
         )
@@ -43,9 +43,8 @@ def run(args: options.Args) -> None:
             world.say(f"data: {dataset.describe()}")
         world.start_collectives(device=args.device)
         with world.phase(Phase.COMPILING):
-            glow = world.together(lambda: Flow(stored, args.batch_size, on_pass=world.progress))
+            glow = world.together(lambda: Flow(stored, args.batch_size))
+        glow.on_pass = world.progress
         result = evaluate(glow, dataset, settings.problem, world, split, args.n, args.draws)
-        if world.rank == 0 and args.json:
-            print(strict_json(dataclasses.asdict(result)))
-        elif world.rank == 0:
-            print(result)
+        if world.rank == 0:
+            print(strict_json(dataclasses.asdict(result)) if args.json else result)

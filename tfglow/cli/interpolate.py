@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from tfglow.cli import _options as options
 from tfglow.errors import UsageError
-from tfglow.inference import LoadedGlow, editing
-from tfglow.inference.faults import naming
+from tfglow.inference import editing
 from tfglow.inference.inputs import MAX_STEPS
-from tfglow.inference.pictures import DEFAULT_FPS, MAX_FPS, PictureFiles, PictureOutput, named
+from tfglow.inference.outputs import DEFAULT_FPS, MAX_FPS, PictureOutput, named
+from tfglow.inference.reader import PictureFiles, Reader
 from tfglow.system.progress import tell, warn_unused
 
 
@@ -37,21 +37,17 @@ def run(args: options.Args) -> None:
         summary = f"there are {len(args.label)} classes for {len(paths):,} pictures"
         raise UsageError(summary, fix="Give --label once for all of them, or once for each.")
     glow = options.load_model(args)
-    labels = [options.class_number(label, args, glow) for label in args.label]
+    labels = [options.chosen_label(label, glow) for label in args.label or [None]]
     if args.loop:
         paths.append(paths[0])
     count = (len(paths) - 1) * (args.steps + 1) + 1
-    ends = _ends(glow, PictureFiles(paths, args.fit, frozenset(paths)), labels)
-    frames = editing.interpolate(glow, ends, args.steps)
-    options.write_pictures(output, glow, named(frames, "blending", count), count, columns=count)
 
+    def ends() -> Iterator[editing.Encoded]:
+        for index, image in Reader(glow, args.fit).frames(PictureFiles(paths, frozenset(paths)), "encoding"):
+            end = editing.encode_one(glow, image, labels[index % len(labels)], paths[index])
+            if not args.label and glow.config.class_channels:
+                tell(f"{paths[index]} is taken as its most likely class, {glow.class_names[end.label]}.")
+            yield end
 
-def _ends(glow: LoadedGlow, files: PictureFiles, labels: list[int]) -> Iterator[editing.Encoded]:
-    for index, image in files.frames(glow.settings, "encoding"):
-        given = labels[index % len(labels)] if labels else None
-        label = editing.blending_classes(glow, image[None], given)
-        if given is None and editing.class_matters(glow):
-            tell(f"{files.paths[index]} is taken as its most likely class, {glow.class_names[label[0]]}.")
-        with naming([files.paths[index]]):
-            [end] = editing.to_ends(glow, image[None], label)
-        yield end
+    frames = editing.interpolate(glow, ends(), args.steps)
+    output.write(glow, named(frames, "blending", count), count, columns=count)

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfglow.cli import _options as options
-from tfglow.inference import LoadedGlow, editing
+from tfglow.engine.overflow import Decoded
+from tfglow.inference import editing
 from tfglow.inference.faults import naming
 from tfglow.inference.inputs import MAX_STEPS
-from tfglow.inference.pictures import PictureFiles, stem, telling_overflow
+from tfglow.inference.outputs import named
+from tfglow.inference.reader import PictureFiles, Reader, stem
 from tfglow.ranges import number
 
 
@@ -27,28 +29,25 @@ def add_arguments(parser: options.Parser) -> None:
 
 def run(args: options.Args) -> None:
     output = options.picture_output(args)
-    files = PictureFiles.find(args.pictures, args.fit)
+    files = PictureFiles.find(args.pictures)
     glow = options.load_model(args)
     attributes = options.read_attributes(args.attributes, glow, args.any_model)
     shift = np.sum([attributes.shift({name: strength}) for name, strength in args.set], axis=0)
     # A grid's row starts with the picture as it was.
     fractions = np.arange(1 if output.is_folder else 0, args.steps + 1) / args.steps
-    edits = telling_overflow(_edits(glow, files, attributes.label, shift, fractions))
-    options.write_pictures(output, glow, edits, len(files) * len(fractions), columns=len(fractions))
-
-
-def _edits(
-    glow: LoadedGlow, files: PictureFiles, label: int, shift: np.ndarray, fractions: np.ndarray
-) -> Iterator[tuple[str, np.ndarray, float]]:
-    names, steps = files.short_names(), len(fractions)
+    steps = len(fractions)
     endings = [f"-{step + 1:0{len(str(steps))}d}" for step in range(steps)] if steps > 1 else [""]
-    for indices, images in files.batches(glow.settings, glow.batch_size, "editing"):
-        with naming([files.paths[index] for index in indices]):
-            rows = editing.to_rows(glow, images, label)
-        stems = (stem(names[index]) + ending for index in indices for ending in endings)
-        for batch in editing.shifted(glow, rows, label, shift, fractions):
-            for image, scale in zip(batch.images, batch.scales, strict=True):
-                yield next(stems), image, scale
+    file_names, names = files.short_names(), list[str]()
+
+    def edits() -> Iterator[Decoded]:
+        for indices, images in Reader(glow, args.fit).batches(files, "encoding"):
+            names.extend(stem(file_names[index]) + ending for index in indices for ending in endings)
+            with naming([files.paths[index] for index in indices]):
+                rows = glow.flatten(glow.encode(images, attributes.label))
+            yield from editing.shifted(glow, rows, attributes.label, shift, fractions)
+
+    count = len(files) * steps
+    output.write(glow, named(edits(), "editing", count, names), count, columns=steps)
 
 
 def _strength(text: str) -> tuple[str, float]:

@@ -1,18 +1,17 @@
 """Denoise pictures or fill their holes, with the model as the prior."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tfglow.cli import _options as options
 from tfglow.errors import DataError, UsageError
 from tfglow.images.tiles import TILE
 from tfglow.inference import LoadedGlow
-from tfglow.inference.detection import read_mask
 from tfglow.inference.faults import naming
 from tfglow.inference.framing import at_own_size, frame_of, without_crop
 from tfglow.inference.inputs import MAX_STEPS
-from tfglow.inference.pictures import PictureFiles, PictureOutput, stem
+from tfglow.inference.inspection import read_mask
+from tfglow.inference.outputs import Named, PictureOutput
+from tfglow.inference.reader import PictureFiles, Reader, stem
 from tfglow.inference.restoring import STEPS
 from tfglow.ranges import number
 
@@ -48,38 +47,30 @@ def run(args: options.Args) -> None:
             f"--mask {args.mask} marks {'every' if mask.any() else 'no'} pixel",
             fix="Make the holes white, and the rest black.",
         )
-    found = PictureFiles.find(args.pictures)
+    files = PictureFiles.find(args.pictures)
     glow = options.load_model(args)
-    label = options.chosen_label(args, glow, required=True)
+    label = options.required_label(args.label, glow)
     # Resizing would blur what is denoised. A hole, though, is best filled at the scale that the model knows.
     fit = TILE if args.noise and not args.fit else without_crop(options.chosen_fit(args, glow))
-    files = PictureFiles(found.paths, fit, found.required)
-    options.write_pictures(output, glow, _restored(glow, files, mask, label, args), len(files), None)
-
-
-def _restored(
-    glow: LoadedGlow, files: PictureFiles, mask: np.ndarray | None, label: int | None, args: options.Args
-) -> Iterator[tuple[str, np.ndarray]]:
     names = files.short_names()
-    for index, picture in files.whole(glow.settings, "restoring"):
-        if mask is not None and mask.shape != picture.shape[:2]:
-            one, other = (f"{each.shape[0]}x{each.shape[1]}" for each in (mask, picture))
-            summary = f"--mask {args.mask} is {one}, and {files.paths[index]} is {other}"
-            raise DataError(summary, fix="Give a mask of the pictures' size.")
-        with naming([files.paths[index]]):
-            restored = _at_the_models_scale(glow, picture, mask, files.fit, label, args)
-        if mask is not None and not args.noise:
-            restored = np.where(mask[..., None], restored, picture)
-        yield stem(names[index]), restored
+
+    def results() -> Named:
+        for index, picture in Reader(glow, fit).wholes(files, "restoring"):
+            if mask is not None and mask.shape != picture.shape[:2]:
+                one, other = (f"{each.shape[0]}x{each.shape[1]}" for each in (mask, picture))
+                summary = f"--mask {args.mask} is {one}, and {files.paths[index]} is {other}"
+                raise DataError(summary, fix="Give a mask of the pictures' size.")
+            with naming([files.paths[index]]):
+                restored = _at_the_models_scale(glow, picture, mask, fit, label, args)
+            if mask is not None and not args.noise:
+                restored = np.where(mask[..., None], restored, picture)
+            yield stem(names[index]), restored
+
+    output.write(glow, results(), len(files), columns=None)
 
 
 def _at_the_models_scale(
-    glow: LoadedGlow,
-    picture: np.ndarray,
-    mask: np.ndarray | None,
-    fit: str,
-    label: int | None,
-    args: options.Args,
+    glow: LoadedGlow, picture: np.ndarray, mask: np.ndarray | None, fit: str, label: int, args: options.Args
 ) -> np.ndarray:
     """Restore the picture's frame, and return the result at the picture's own size."""
     frame, units = frame_of(picture, glow.image_shape, fit), glow.config.units

@@ -3,7 +3,7 @@
 from tfglow.cli import _options as options
 from tfglow.inference.flow import draw_samples
 from tfglow.inference.inputs import MAX_SAMPLES, SAMPLING_PRECISIONS
-from tfglow.inference.pictures import named
+from tfglow.inference.outputs import named
 from tfglow.system.progress import warn_unused
 
 
@@ -27,6 +27,6 @@ def run(args: options.Args) -> None:
         warn_unused("--batch_size", "samples are drawn in batches of one size, to be reproducible")
         args.batch_size = None
     glow = options.load_model(args)
-    label = options.chosen_label(args, glow, required=False)
+    label = options.chosen_label(args.label, glow)
     batches = draw_samples(glow, args.n, args.temperature, label, args.seed, args.precision)
-    options.write_pictures(output, glow, named(batches, "sampling", args.n), args.n, args.columns)
+    output.write(glow, named(batches, "sampling", args.n), args.n, args.columns)

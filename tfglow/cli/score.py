@@ -1,6 +1,7 @@
 """Write the bits/dim of each picture, and maps of what is strange in it."""
 
-from collections.abc import Iterator, Sequence
+import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,9 @@ import numpy as np
 
 from tfglow.cli import _options as options
 from tfglow.errors import UsageError
-from tfglow.inference import LoadedGlow, Scores
-from tfglow.inference.detection import find_masks
-from tfglow.inference.framing import Views, frame_means, frame_of, view_batches
-from tfglow.inference.inspection import Inspection
-from tfglow.inference.pictures import PictureFiles, pictures_at
-from tfglow.inference.scoring import CHART_SUFFIXES, write_csv, write_histogram
+from tfglow.inference import Scores, inspection, scoring
+from tfglow.inference.outputs import as_text, counted, write_table
+from tfglow.inference.reader import PictureFiles, Reader, pictures_at
 from tfglow.ranges import number
 from tfglow.system.files import check_output_file, check_output_folder, strict_json
 from tfglow.system.progress import tell, warn_unused
@@ -47,30 +45,37 @@ def run(args: options.Args) -> None:
         warn_unused("--false_alarms", "it goes with --normal")
     found = [(place, path) for place in args.pictures for path in pictures_at(place)]
     paths = [path for _, path in found]
-    masks = find_masks(args.masks, paths) if args.masks else None
-    normal = PictureFiles.find(args.normal) if args.normal else None
+    masks = inspection.find_masks(args.masks, paths) if args.masks else []
+    files = PictureFiles(paths, frozenset(paths if masks else args.pictures))  # an AUROC must count them all
+    normal = PictureFiles.find(args.normal or [])
     glow = options.load_model(args)
-    label = options.chosen_label(args, glow, required=True)
-    inspects = any([args.maps, args.normal, args.masks, args.threshold])
-    fit = options.chosen_fit(args, glow)
-    required = frozenset(paths if masks else args.pictures)  # an AUROC must not leave out a defect
-    files = PictureFiles(paths, fit, required, for_scores=True)
+    label = options.required_label(args.label, glow)
+    reader = Reader(glow, options.chosen_fit(args, glow), for_scores=True)
 
-    inspection = Inspection(glow, label, fit, args.maps, masks) if inspects else None
-    if inspection and normal:
-        inspection.set_threshold(normal, FALSE_ALARMS if args.false_alarms is None else args.false_alarms)
-    elif inspection:
-        inspection.threshold = args.threshold
-    indices, scores = _score(glow, files, label, args, inspection)
+    figures: dict[str, Any] = {"threshold": args.threshold} if args.threshold else {}
+    if normal:
+        false_alarms = FALSE_ALARMS if args.false_alarms is None else args.false_alarms
+        figures = inspection.threshold_from(glow, normal, label, reader.fit, false_alarms)._asdict()
+    maps = None
+    if args.maps or masks or figures:
+        maps = inspection.Inspection(figures.get("threshold"), masks, args.maps)
+    frames = maps.frames(glow, reader, files, label) if maps else reader.frames(files, "scoring")
+    labels = np.full(len(files), label)
+    indices, scores = scoring.score(glow, frames, reader.fit, labels, args.seed, args.draws)
 
     scored, n_bits = [found[index] for index in indices], glow.config.n_bits
-    write_csv(
-        args.out, [path for _, path in scored], scores, n_bits, inspection.columns() if inspection else {}
-    )
+    table: dict[str, list[Any]] = {"file": [as_text(path) for _, path in scored]}
+    for name, values in scores._asdict().items():
+        table[name] = values.astype(np.float64).round(6).tolist()
+    table["n_bits"] = [n_bits] * len(scored)
+    if maps:
+        table |= maps.columns()
+        figures |= maps.figures()
+    write_table(args.out, list(table), zip(*table.values(), strict=True))
     if args.histogram:
         groups = ["files" if place == path else str(place) for place, path in scored]
-        write_histogram(args.histogram, scores, groups, n_bits)
-    _report(scores, len(files) - len(scored), n_bits, inspection.figures() if inspection else {}, args.json)
+        scoring.write_histogram(args.histogram, scores, groups, n_bits)
+    _report(scores, len(files) - len(scored), n_bits, figures, args.json)
     tell(f"Wrote {' and '.join(str(path) for path in (args.out, args.histogram, args.maps) if path)}.")
 
 
@@ -78,60 +83,35 @@ def _check_outputs(args: options.Args) -> None:
     check_output_file(args.out, args.overwrite)
     if args.histogram:
         is_out = args.histogram.resolve() == args.out.resolve()
-        if args.histogram.suffix.lower() not in CHART_SUFFIXES or is_out:
-            fix = f"Give a file of its own, ending in {', '.join(CHART_SUFFIXES)}."
+        if args.histogram.suffix.lower() not in scoring.CHART_SUFFIXES or is_out:
+            fix = f"Give a file of its own, ending in {', '.join(scoring.CHART_SUFFIXES)}."
             raise UsageError(f"--histogram {args.histogram} cannot hold the chart", fix=fix)
         check_output_file(args.histogram, args.overwrite)
+        if not importlib.util.find_spec("matplotlib"):
+            fix = "Install it with `pip install matplotlib`; tfglow's extra `plot` includes it."
+            raise UsageError("--histogram needs matplotlib", fix=fix)
     if args.maps:
         inputs: Sequence[Path] = [*args.pictures, *(args.normal or ()), *filter(None, [args.masks])]
         options.require_apart("--maps", args.maps, inputs)
         check_output_folder(args.maps, args.overwrite)
 
 
-def _score(
-    glow: LoadedGlow,
-    files: PictureFiles,
-    label: int | None,
-    args: options.Args,
-    inspection: Inspection | None,
-) -> tuple[list[int], Scores]:
-    """Return the indices of the readable pictures, and their scores."""
-    scored, names = list[int](), files.short_names()
-
-    def frames() -> Iterator[np.ndarray]:
-        if inspection is None:
-            for index, frame in files.frames(glow.settings, "scoring"):
-                scored.append(index)
-                yield frame
-            return
-        for index, picture in files.whole(glow.settings, "scoring"):
-            scored.append(index)
-            inspection.add(index, names[index], picture)
-            yield frame_of(picture, glow.image_shape, files.fit)
-
-    def score(views: Views) -> np.ndarray:
-        return np.stack(glow.score(views.images, label, args.seed, draws=args.draws), axis=1)
-
-    means, _ = frame_means(view_batches(frames(), glow.image_shape, files.fit, glow.batch_size), score)
-    return scored, Scores(*means.T.astype(np.float32))
-
-
 def _report(scores: Scores, n_skipped: int, n_bits: int, detection: dict[str, Any], as_json: bool) -> None:
     count, n_not_finite = len(scores.bits_per_dim), int(np.isinf(scores.bits_per_dim).sum())
     means = {name: float(values.mean(dtype=np.float64)) for name, values in scores._asdict().items()}
     if n_not_finite:
-        tell(f"The model overflows on {options.counted(n_not_finite)}: their bits/dim count as infinite.")
+        tell(f"The model overflows on {counted(n_not_finite)}: their bits/dim count as infinite.")
     if as_json:
         counts = {"n_images": count, "n_skipped": n_skipped, "n_not_finite": n_not_finite}
         print(strict_json(means | counts | {"n_bits": n_bits} | detection))
         return
     figures = f"{means['bits_per_dim']:.4f} bits/dim, {means['corrected']:.4f} corrected"
-    print(f"mean of {options.counted(count)} ({n_bits}-bit): {figures}")
+    print(f"mean of {counted(count)} ({n_bits}-bit): {figures}")
     if "false_alarms" in detection:
-        source = f"from {options.counted(detection['n_normal'], 'good picture')}"
+        source = f"from {counted(detection['n_normal'], 'good picture')}"
         rate = f"expect {detection['false_alarms']:.1%} false alarms"
         print(f"threshold {detection['threshold']:.4f}, {source}: {rate}")
     if "threshold" in detection:
-        print(f"above the threshold: {detection['n_anomalous']:,} of {options.counted(count)}")
+        print(f"above the threshold: {detection['n_anomalous']:,} of {counted(count)}")
     if "pixel_auroc" in detection:
         print(f"AUROC: {detection['image_auroc']:.3f} of pictures, {detection['pixel_auroc']:.3f} of pixels")

@@ -9,18 +9,16 @@ import numpy as np
 from PIL import Image
 
 from tfglow.checkpoints.arrays import checksum
-from tfglow.engine.overflow import Decoded, describe
+from tfglow.engine.overflow import Decoded, describe, join
 from tfglow.errors import UsageError
 from tfglow.images.pictures import displayable, grid
 from tfglow.images.tiles import TILE
 from tfglow.inference import Attributes, LoadedGlow, editing
 from tfglow.inference.classes import likeliest
-from tfglow.inference.detection import USUAL_THRESHOLD, overlay
-from tfglow.inference.faults import naming
-from tfglow.inference.flow import collect, draw_samples
+from tfglow.inference.flow import draw_samples
 from tfglow.inference.framing import frame_of, without_crop
-from tfglow.inference.inspection import own_map
-from tfglow.inference.pictures import enlarge
+from tfglow.inference.inspection import USUAL_THRESHOLD, overlay, picture_map
+from tfglow.inference.outputs import enlarge
 from tfglow.inference.reader import Reader
 from tfglow.ranges import check_number
 
@@ -79,8 +77,8 @@ class Actions:
 
     def upload(self, name: str, content: str) -> Answer:
         """Read a file's base64 `content` as `tfglow convert` would. Refuse it if it cannot be encoded."""
-        reader = Reader(self._glow.settings)
-        image = reader.frame(base64.b64decode(content), self._fit, name)
+        reader = Reader(self._glow, self._fit)
+        image = reader.frame(base64.b64decode(content), name)
         answer = self._source(name, image)
         self._latents(**answer["source"])
         return answer | {"warning": " ".join(reader.changes())}
@@ -103,37 +101,33 @@ class Actions:
         return self._result(decoded) | {"figures": figures}
 
     def mix(self, a: Source, b: Source, share: float) -> Answer:
-        return self._result(
-            editing.blend(self._glow, self._latents(**a), self._latents(**b), np.array([share]))
-        )
+        start, end = self._latents(**a), self._latents(**b)
+        return self._result(editing.blend(self._glow, start, end, np.array([share])))
 
     def edit(self, a: Source, strengths: dict[str, float]) -> Answer:
         assert self._attributes is not None
         row, label = self._latents(**a, label=self._attributes.label)
-        [edited] = editing.shifted(
-            self._glow, row[None], label, self._attributes.shift(strengths), np.ones(1)
-        )
+        shift = self._attributes.shift(strengths)
+        [edited] = editing.shifted(self._glow, row[None], label, shift, np.ones(1))
         return self._result(edited)
 
     def inspect(self, name: str, content: str, threshold: float, label: int | None = None) -> Answer:
         """Lay the anomaly map over a file's whole picture: at its own scale if the model knows patches."""
-        reader, glow = Reader(self._glow.settings, for_scores=True), self._glow
+        glow = self._glow
         fit = TILE if glow.knows_patches else without_crop(self._fit)
-        picture = reader.whole(base64.b64decode(content), fit, name)
+        reader = Reader(glow, fit, for_scores=True)
+        picture = reader.whole(base64.b64decode(content), name)
         height, width, _ = picture.shape
         if height * width > MAX_INSPECTED_PIXELS:
             summary = f"{name} has more than the limit of {MAX_INSPECTED_PIXELS:,} pixels"
             raise UsageError(summary, fix="Use `tfglow score --maps` for it.")
         if self._inspected[0] != (content, label):  # a slider asks for the same map again and again
             chosen = self._class_of([frame_of(picture, glow.image_shape, fit)], fit, label)
-            self._inspected = (content, label), own_map(picture, glow, chosen, fit), chosen
+            self._inspected = (content, label), picture_map(glow, picture, chosen or 0, fit), chosen
         _, scores, chosen = self._inspected
         shown = overlay(self._units.preview(picture), scores, check_number("threshold", threshold, 1e-6))
-        verdict = (
-            f"{np.mean(scores > threshold):.2%} of the pixels above"
-            if scores.max() > threshold
-            else "all below"
-        )
+        above = np.mean(scores > threshold)
+        verdict = f"{above:.2%} of the pixels above" if above else "all below"
         return {
             "picture": _data_url(shown, max(1, SHOWN_PIXELS // max(height, width))),
             "figures": f"highest score {scores.max():.2f}{self._as_class(chosen)}; {verdict} the threshold",
@@ -141,7 +135,7 @@ class Actions:
         }
 
     def _samples(self, count: int, temperature: float, label: int | None, seed: int) -> Decoded:
-        return collect(self._glow, draw_samples(self._glow, count, temperature, label, seed), count)
+        return join(list(draw_samples(self._glow, count, temperature, label, seed)))
 
     def _class_of(self, frames: list[np.ndarray], fit: str, label: int | None) -> int | None:
         """Return the chosen class, or the picture's most likely one; None for a model without classes."""
@@ -170,9 +164,7 @@ class Actions:
         return np.frombuffer(base64.b64decode(pixels), self._units.dtype).reshape(self._glow.image_shape)
 
     def _encode(self, name: str, pixels: str, label: int | None = None) -> editing.Encoded:
-        images = self._image(pixels)[None]
-        with naming([name]):
-            return editing.to_ends(self._glow, images, editing.blending_classes(self._glow, images, label))[0]
+        return editing.encode_one(self._glow, self._image(pixels), label, name)
 
 
 def _data_url(image: np.ndarray, zoom: int) -> str:

@@ -5,6 +5,7 @@ normal one. So the score is a Mahalanobis distance, which grows on both sides of
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tfglow.config.units import Units
-from tfglow.data_loaders import order
 from tfglow.errors import DataError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def features(runner: "Runner", tiles: np.ndarray, labels: np.ndarray) -> np.ndar
     """
     config = runner.glow.config
     height, width, _ = config.level_shapes()[0]
-    noise = order.noise_at(range(1), config.image_shape, config.n_bits, 0, 0)
+    noise = _fixed_noise(config.image_shape, config.n_bits)
     with np.errstate(invalid="ignore", over="ignore"):
         planes = [_brightness(tiles, config.units, config.n_bits)]
         levels = runner.run("places", tiles, labels, np.broadcast_to(noise, tiles.shape))
@@ -99,6 +99,13 @@ def features(runner: "Runner", tiles: np.ndarray, labels: np.ndarray) -> np.ndar
         joined = np.concatenate([_resized(each, height, width) for each in planes], axis=-1)
         blurs = ((_gaussian(height, height, blur), _gaussian(width, width, blur)) for blur in BLURS)
         return np.concatenate([_mixed(joined, *blur) for blur in blurs], axis=-1)
+
+
+def _fixed_noise(shape: Sequence[int], n_bits: int) -> np.ndarray:
+    """Return the dequantisation noise of every tile. Stored calibrations depend on these very values."""
+    size = math.prod(shape)
+    words = np.random.PCG64([0, 2, 0]).random_raw(size).astype("<u8").view("<u2")
+    return words[:size].reshape(shape) * np.float32(2.0 ** -(16 + n_bits))
 
 
 def _brightness(tiles: np.ndarray, units: Units, n_bits: int) -> np.ndarray:

@@ -6,6 +6,7 @@ pictures stay as they are, and each result depends on its own latents alone.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,15 +27,13 @@ class Decoded(NamedTuple):
     """A batch of decoded images, and what was done to those that overflowed."""
 
     images: np.ndarray
-    overflows: np.ndarray  # [N]: how many values were not finite at first
     scales: np.ndarray  # [N]: what the latents were multiplied by; 1 where nothing overflowed
 
 
 def decode(run: Decode, latents: np.ndarray, labels: np.ndarray) -> Decoded:
     """Return the images of flat latents."""
     images, x = run(latents, labels)
-    overflows = _count_overflows(x)
-    return _replace_overflowed(run, images, overflows, latents, labels)
+    return _replace_overflowed(run, images, x, lambda: (latents, labels))
 
 
 def decode_batches(
@@ -51,11 +50,7 @@ def decode_batches(
         size = size or len(images)  # so that a second attempt needs no other graph
         part = items[done : done + len(images)]
         done += len(images)
-        overflows = _count_overflows(x)
-        if overflows.any():
-            yield _replace_overflowed(run, images, overflows, *inputs(part))
-        else:
-            yield Decoded(images, overflows, np.ones(len(images)))
+        yield _replace_overflowed(run, images, x, partial(inputs, part))
 
 
 def join(batches: Sequence[Decoded]) -> Decoded:
@@ -75,20 +70,15 @@ def describe(scales: Sequence[float] | np.ndarray) -> str:
     return f"{len(lowered):,} pictures overflowed, and were decoded with their latents scaled by {factors}"
 
 
-def _count_overflows(x: np.ndarray) -> np.ndarray:
-    is_finite = np.isfinite(x)
-    if is_finite.all():
-        return np.zeros(len(x), int)
-    return np.count_nonzero(~is_finite, axis=(1, 2, 3))
-
-
 def _replace_overflowed(
-    run: Decode, images: np.ndarray, overflows: np.ndarray, latents: np.ndarray, labels: np.ndarray
+    run: Decode, images: np.ndarray, x: np.ndarray, get_inputs: Callable[[], Sequence[np.ndarray]]
 ) -> Decoded:
     """Try all the scales in one pass, and give each image that overflowed the largest one that works."""
-    scales, rows = np.ones(len(images)), np.flatnonzero(overflows)
+    scales = np.ones(len(images))
+    rows = np.flatnonzero(~np.isfinite(x).all(axis=(1, 2, 3)))
     if not rows.size:
-        return Decoded(images, overflows, scales)
+        return Decoded(images, scales)
+    latents, labels = get_inputs()
     repeated = rows.repeat(len(SCALES))
     factors = np.tile(SCALES, len(rows)).astype(latents.dtype)
     candidates, x = run(latents[repeated] * factors[:, None], labels[repeated])
@@ -101,4 +91,4 @@ def _replace_overflowed(
     chosen = works.argmax(axis=1)
     images[rows] = candidates[np.arange(len(rows)) * len(SCALES) + chosen]
     scales[rows] = np.array(SCALES)[chosen]
-    return Decoded(images, overflows, scales)
+    return Decoded(images, scales)

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfglow.errors import UsageError
-
 TILE = "tile"  # the value of --fit
 
 
@@ -15,23 +13,15 @@ def holds_a_tile(shape: Sequence[int], tile: Sequence[int]) -> bool:
     return shape[0] >= tile[0] and shape[1] >= tile[1]
 
 
-def require_a_tile(shape: Sequence[int], tile: Sequence[int], name: str) -> None:
-    """Raise UsageError unless a picture of this height and width holds a whole tile."""
-    if not holds_a_tile(shape, tile):
-        summary = f"at {shape[0]}x{shape[1]}, {name} is smaller than the model's tile of {tile[0]}x{tile[1]}"
-        raise UsageError(summary, fix="Enlarge it, as --fit crop does.")
-
-
 class Tiling:
-    """The numbered tiles of pictures `[N, H, W, ...]`. Neighbours share at least `overlap` of a side."""
+    """The numbered tiles of pictures `[N, H, W, ...]`. Neighbours share at least half of a side."""
 
-    def __init__(self, shape: Sequence[int], tile: Sequence[int], overlap: float = 0.5) -> None:
+    def __init__(self, shape: Sequence[int], tile: Sequence[int]) -> None:
         self._height, self._width = tile[:2]
-        self._tops, self._lefts = starts(shape[1], tile[0], overlap), starts(shape[2], tile[1], overlap)
-        self._row_weights, self._column_weights = (
-            _weights(self._tops, tile[0]),
-            _weights(self._lefts, tile[1]),
-        )
+        self._tops = starts(shape[1], self._height, overlap=0.5)
+        self._lefts = starts(shape[2], self._width, overlap=0.5)
+        self._row_weights = _weights(self._tops, self._height)
+        self._column_weights = _weights(self._lefts, self._width)
         self._counts = shape[0], len(self._tops), len(self._lefts)
 
     def __len__(self) -> int:
@@ -53,11 +43,6 @@ class Tiling:
     def cut(self, pictures: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Return copies of these tiles, stacked."""
         return np.stack([pictures[place] for place, _, _ in self._places(numbers)])
-
-    def paste(self, pictures: np.ndarray, tiles: np.ndarray, numbers: np.ndarray) -> None:
-        """Put these tiles in their places, which undoes `cut`."""
-        for (place, _, _), tile in zip(self._places(numbers), tiles, strict=True):
-            pictures[place] = tile
 
     def blend(self, total: np.ndarray, tiles: np.ndarray, numbers: np.ndarray) -> None:
         """Add these tiles to `total`, fading towards their edges. In the end a pixel's weights sum to 1."""

@@ -1,7 +1,6 @@
 """Moving images through latent space: blends, and edits along the directions of attributes."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -13,10 +12,11 @@ from tfglow.data_loaders.convert.arrays import stored_array
 from tfglow.engine.overflow import Decoded
 from tfglow.errors import DataError, UsageError, short_list
 from tfglow.inference import classes, latent_files
-from tfglow.inference.flow import Flow, decode_rows
+from tfglow.inference.faults import naming
+from tfglow.inference.flow import Flow, batch_ranges, decode_rows
 from tfglow.inference.inputs import PathName, check_labels, check_path, check_switch, check_type, index_of
-from tfglow.inference.pictures import output_file
-from tfglow.ranges import check_number, check_whole
+from tfglow.inference.outputs import output_file
+from tfglow.ranges import check_number
 from tfglow.system.files import check_output_file
 from tfglow.system.host import require_memory
 
@@ -30,44 +30,29 @@ class Encoded(NamedTuple):
     label: int
 
 
-def class_matters(glow: Flow) -> bool:
-    """Return whether blends and edits depend on the class.
+def encode_one(glow: Flow, image: np.ndarray, label: ArrayLike | None, name: object) -> Encoded:
+    """Return an image's latents under its class: by default, its most likely one.
 
-    They do not if it only shifts and scales the top prior: straight lines then stay straight, so every
-    class gives the same pictures.
+    The class matters only if the couplings see it. If it only shifts and scales the top prior, straight
+    lines stay straight, so every class gives the same pictures.
     """
-    return bool(glow.config.class_channels)
-
-
-def blending_classes(glow: Flow, images: np.ndarray, labels: ArrayLike | None) -> np.ndarray:
-    """Return the class under which to encode each image: the given one, or else its most likely one."""
-    if labels is not None:
-        return check_labels(labels, len(images), glow.config, glow.class_names)
-    if class_matters(glow):
-        return classes.likeliest(glow, images)
-    return np.zeros(len(images), np.int32)
+    if label is None:
+        label = classes.likeliest(glow, [image]) if glow.config.class_channels else 0
+    labels = check_labels(label, 1, glow.config, glow.class_names)
+    with naming([name]):
+        return Encoded(glow.flatten(glow.encode(image[None], labels))[0], int(labels[0]))
 
 
 def attribute_class(glow: Flow, label: int | str | None) -> int:
     """Return the one class under which all images are encoded to find directions, and later to edit."""
     if label is not None:
         return int(check_labels(label, 1, glow.config, glow.class_names)[0])
-    if class_matters(glow):
+    if glow.config.class_channels:
         raise UsageError(
             "this model's latents depend on the class, so a direction holds for one class",
             fix=f"Give --class, or label= in Python: one of {short_list(glow.class_names, 12)}.",
         )
     return 0
-
-
-def to_rows(glow: Flow, images: np.ndarray, labels: ArrayLike) -> np.ndarray:
-    """Return flat latents `[N, H*W*C]` that are known to decode to these images."""
-    return glow.flatten(glow.encode(images, labels))
-
-
-def to_ends(glow: Flow, images: np.ndarray, labels: np.ndarray) -> list[Encoded]:
-    """Return the images as the ends of blends."""
-    return list(map(Encoded, to_rows(glow, images, labels), labels.tolist()))
 
 
 def blend(glow: Flow, start: Encoded, end: Encoded, fractions: np.ndarray) -> Decoded:
@@ -93,9 +78,8 @@ def shifted(
     glow: Flow, rows: np.ndarray, label: int, shift: np.ndarray, fractions: np.ndarray
 ) -> Iterator[Decoded]:
     """Yield batches that hold, for each row in turn, the image of the row plus each fraction of `shift`."""
-    count = len(rows) * len(fractions)
-    for first in range(0, count, glow.batch_size):
-        row, step = np.divmod(range(first, min(first + glow.batch_size, count)), len(fractions))
+    for part in batch_ranges(glow, len(rows) * len(fractions)):
+        row, step = np.divmod(part, len(fractions))
         moved = rows[row] + np.outer(fractions[step], shift).astype(rows.dtype)
         yield decode_rows(glow, moved, np.full(len(moved), label, np.int32))
 
@@ -108,16 +92,6 @@ class Attributes:
     directions: np.ndarray  # float32 [A, H*W*C], laid out as by `glow.flatten`
     counts: np.ndarray  # int64 [A, 2]: the pictures with and without each
     model: dict[str, Any]  # describes the model that found them
-
-    def __post_init__(self) -> None:
-        check_type("names", self.names, tuple | list, "a tuple of names")
-        check_type("model", self.model, Mapping, "the `model` of other Attributes")
-        for name, array in (("directions", self.directions), ("counts", self.counts)):
-            check_type(name, array, np.ndarray, "an array")
-            fits = array.ndim == 2 and len(array) == len(self.names) and array.dtype.kind in "iuf"
-            if not fits or not np.isfinite(array).all():
-                raise UsageError(f"{name} do not hold a row of finite numbers for each name")
-        check_whole("the model's label", self.label)
 
     @property
     def label(self) -> int:
@@ -142,25 +116,13 @@ class Attributes:
             model, names, _ = latent_files.read_header(path, "attributes")
             directions = np.atleast_2d(stored_array(path, "directions").whole()).astype(np.float32)
             counts = stored_array(path, "counts").whole().reshape(-1, 2).copy()
-        try:
-            return cls(tuple(names), directions, counts, model)
-        except UsageError as error:
-            raise DataError(f"{path}: {error.summary}", fix="Make it again.") from None
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        """Return several sets of attributes of one model as one set."""
-        if not isinstance(parts, Sequence) or not parts or not all(isinstance(part, cls) for part in parts):
-            raise UsageError("parts is not a list of Attributes", fix="Give one or more.")
-        if len({part.directions.shape[1] for part in parts}) > 1:
-            raise UsageError("the attributes belong to models of different shapes", fix="Use one model.")
-        if len({part.label for part in parts}) > 1:
-            raise UsageError("the attributes were found under different classes", fix="Use one --class.")
-        names = tuple(name for part in parts for name in part.names)
-        if twice := [name for name, count in Counter(names).items() if count > 1]:
-            raise UsageError(f"two attributes are named {twice[0]}", fix="Make one with another --name.")
-        directions = np.concatenate([part.directions for part in parts])
-        return cls(names, directions, np.concatenate([part.counts for part in parts]), parts[0].model)
+            if not isinstance(model.get("label", 0), int):
+                raise ValueError("its label is not a whole number")
+            if not len(names) == len(directions) == len(counts) or directions.ndim != 2:
+                raise ValueError("it does not hold a direction and two counts for each name")
+            if not np.isfinite(directions).all():
+                raise ValueError("its directions hold NaN or infinity")
+        return cls(tuple(names), directions, counts, model)
 
     def shift(self, strengths: Mapping[str, float]) -> np.ndarray:
         """Return the sum of the named directions, each times its strength, as float32 `[H*W*C]`."""

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from os import fspath
@@ -12,16 +12,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfglow.checkpoints import StoredModel, read_model
+from tfglow.checkpoints import read_model
 from tfglow.config.problems import check_problem
 from tfglow.config.settings import Settings
 from tfglow.data_loaders import Batch, Dataset, problem_in
 from tfglow.errors import DataError, UsageError
 from tfglow.inference.faults import RoundTripError, naming
 from tfglow.inference.flow import Flow, in_enough_precision
-from tfglow.inference.inputs import PathName, Precision, check_type, index_of
+from tfglow.inference.inputs import PathName, Precision, index_of
 from tfglow.inference.latent_files import start_array
-from tfglow.inference.pictures import output_file
+from tfglow.inference.outputs import output_file
 from tfglow.system.communicator import Communicator, Phase
 from tfglow.system.files import os_errors, refuse_to_replace
 from tfglow.system.progress import Progress
@@ -144,7 +144,7 @@ def first_n(dataset: Dataset, split: str, n: int | None, comm: Communicator) -> 
 
 def rank_batches(
     dataset: Dataset, split: str, count: int, size: int, comm: Communicator, title: str
-) -> Iterator[tuple[range, Batch]]:
+) -> Generator[tuple[range, Batch], None, None]:
     """Yield this rank's batches of the first `count` images and their indices, with a progress bar.
 
     The batches are the same on any number of ranks, and are dealt out in turn. Every rank gets as many as
@@ -160,28 +160,19 @@ def rank_batches(
             progress.advance(min(rounds.step, count - first))
 
 
-def read_on_rank_0(model: Path, ema: bool | None, comm: Communicator) -> StoredModel:
-    """Read the model on rank 0, and return it on every rank."""
-    with comm.phase(Phase.RESTORING):
-        stored = comm.together(lambda: None if comm.rank else read_model(model, ema, comm.progress))
-        return comm.broadcast(stored)
-
-
 def write_inference_arrays(
-    settings: Settings, dataset: Dataset, team: Communicator, network: type | None = None
+    settings: Settings, dataset: Dataset, comm: Communicator, own: Mapping[str, Any]
 ) -> None:
     """Write the validation set's latents to `z.npy` and their decoding to `x.npy`, as `--inference` does.
 
-    All ranks call this together and share the work; rank 0 reads the model and writes the files.
+    All ranks share the work. `own` holds the caller's classes for the model, as fields of StoredModel.
     """
-    check_type("settings", settings, Settings, "a tfglow.config.Settings")
-    check_type("dataset", dataset, Dataset, "what open_data returns")
-    check_type("team.together", getattr(team, "together", None), Callable, "a Communicator")
-    comm = team  # the released name of this argument
     paths = [Path(settings.logdir, name).expanduser() for name in ("z.npy", "x.npy")]
-    comm.together(lambda: None if comm.rank else refuse_to_replace(paths, settings.overwrite))
-    stored = read_on_rank_0(Path(settings.restore_path or settings.logdir), None, comm)
-    glow = Flow(dataclasses.replace(stored, network=network))
+    comm.from_rank_0(lambda: refuse_to_replace(paths, settings.overwrite))
+    source = Path(settings.restore_path or settings.logdir)
+    with comm.phase(Phase.RESTORING):
+        stored = comm.from_rank_0(lambda: read_model(source, None, comm.progress))
+    glow = Flow(dataclasses.replace(stored, **own))
     if glow.image_shape != tuple(dataset.image_shape):
         height, width, channels = glow.image_shape
         raise UsageError(
@@ -208,26 +199,25 @@ def _write(glow: Flow, dataset: Dataset, comm: Communicator, paths: list[Path], 
         start_array(x_file, (count, *glow.image_shape), glow.config.units.dtype)
         return [z_file, x_file]
 
-    def next_part() -> list[np.ndarray] | RoundTripError | None:
-        for indices, (images, labels, _) in batches:
-            labels = classes[labels] if glow.config.n_classes else labels
-            try:
-                with naming([f"{dataset.validation_name} image {index}" for index in indices]):
-                    latents = glow.encode(images, labels, dtype=dtype)
-            except RoundTripError as error:
-                return error  # as a value, so that all ranks can start again in float64
-            return [glow.flatten(latents), glow.decode(latents, labels)]
-        return None
+    def next_part() -> list[np.ndarray] | RoundTripError:
+        indices, (images, labels, _) = next(batches)
+        labels = classes[labels] if glow.config.n_classes else labels
+        try:
+            with naming([f"{dataset.validation_name} image {index}" for index in indices]):
+                latents = glow.encode(images, labels, dtype=dtype)
+        except RoundTripError as error:
+            return error  # as a value, so that all ranks can start again in float64
+        return [glow.flatten(latents), glow.decode(latents, labels)]
 
     def append(parts: list[Any]) -> None:
         for index, file in enumerate(files):
             with os_errors(UsageError, "write", paths[index]):
                 file.writelines(part[index].tobytes() for part in parts)
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, closing(batches):
         files = comm.together(lambda: [] if comm.rank else open_files())
-        while (mine := comm.together(next_part)) is not None:
-            parts = comm.allgather(mine)
+        for _ in range(0, count, size * comm.size):
+            parts = comm.allgather(comm.together(next_part))
             for part in parts:
                 if isinstance(part, RoundTripError):
                     raise part

@@ -1,9 +1,11 @@
 """Likelihoods, latents and samples of a stored model, on NumPy arrays."""
 
+import dataclasses
 import hashlib
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,7 +23,7 @@ from tfglow.engine.anomaly import Calibration
 from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import UsageError
 from tfglow.inference import inputs
-from tfglow.inference.faults import RoundTripError, images_of
+from tfglow.inference.faults import OverflowWarning, RoundTripError
 from tfglow.inference.inputs import MAX_BATCH_SIZE, MAX_DRAWS, MAX_SAMPLES, Precision
 from tfglow.ranges import check_number, check_whole
 from tfglow.system.host import require_memory, survey_gpus, usable_cores
@@ -42,65 +44,46 @@ T = TypeVar("T")
 class Flow:
     """The model's own arithmetic, on `[N, H, W, C]` images that pass through `batch_size` at a time.
 
-    `on_pass` is called after each batch of likelihoods, so that a watchdog sees progress during many draws.
     A `lazy` model starts TensorFlow only when it is first used, so that `fit` can still choose the device.
     """
 
-    def __init__(
-        self,
-        stored: StoredModel,
-        batch_size: int | None = None,
-        on_pass: Callable[[], None] = lambda: None,
-        *,
-        lazy: bool = False,
-    ) -> None:
-        inputs.check_type("stored", stored, StoredModel, "a StoredModel, or use tfglow.load")
-        inputs.check_type("on_pass", on_pass, Callable, "a function")
-        inputs.check_switch("lazy", lazy)
-        if stored.network is not None and not hasattr(stored.network, "create"):
-            raise UsageError(f"network is {stored.network!r}", fix="Give a class like tfglow.model.Network.")
-        self._batch_size = (
-            0 if batch_size is None else check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-        )
-        self._on_pass = on_pass
-        self._built: Runner | None = None
-        self._double: Runner | None = None
+    def __init__(self, stored: StoredModel, batch_size: int | None = None, *, lazy: bool = False) -> None:
+        self._batch_size = 0
+        if batch_size is not None:
+            self.batch_size = batch_size
+        self.on_pass = lambda: None  # called after each batch of likelihoods, to tell a watchdog
+        self._runners: dict[Precision, Runner] = {}
         self._take(stored)
         if not lazy:
-            self._build()
+            self._runner(np.float32)
 
     def _take(self, stored: StoredModel) -> None:
         """Become this model. `module` stays the same object if the architecture does."""
-        config = stored.settings.model_config(stored.network)
+        self._stored, self.config = stored, stored.model_config()
         self.settings, self.schedule = stored.settings, stored.schedule
         self.source, self.step, self.ema = stored.source, stored.step, stored.averaged
-        self.data_fingerprint, self._probe = stored.data_fingerprint, stored.probe
-        self.class_names = stored.all_class_names()
+        self.data_fingerprint, self.class_names = stored.data_fingerprint, stored.all_class_names()
         self.calibration = Calibration.from_json(stored.calibration)
-        self.image_shape, self.n_values = config.image_shape, math.prod(config.image_shape)
-        if self._built and self._built.glow.config == config:
-            self._built.glow.assign_named(stored.weights)
-            probe.check(self._probe, config, self.source)
+        self.image_shape, self.n_values = self.config.image_shape, math.prod(self.config.image_shape)
+        if self._runners and self.module.config == self.config:
+            self._move_weights_into(self.module)
         else:
-            self.config, self._waiting = config, stored.weights  # none: fresh weights
-            self._built = self._double = None
+            self._runners = {}
 
-    def _build(self) -> "Runner":
-        runner = self._new_runner(np.float32)
-        if self._waiting or self.source != IN_MEMORY:
-            runner.glow.assign_named(self._waiting)
-        probe.check(self._probe, self.config, self.source)
-        self._built, self._waiting = runner, {}
-        return runner
+    def _move_weights_into(self, module: "Glow") -> None:
+        if self._stored.weights or self.source != IN_MEMORY:  # a new model keeps its fresh ones
+            module.assign_named(self._stored.weights)
+        probe.check(self._stored.probe, self.config, self.source)
+        self._stored = dataclasses.replace(self._stored, weights={})
 
     @property
-    def _single(self) -> "Runner":
-        return self._built or self._build()
+    def runner(self) -> "Runner":
+        return self._runner(np.float32)
 
     @property
     def module(self) -> "Glow":
         """The differentiable model underneath."""
-        return self._single.glow
+        return self.runner.glow
 
     @property
     def latent_shapes(self) -> list[tuple[int, ...]]:
@@ -110,8 +93,13 @@ class Flow:
     @property
     def is_initialized(self) -> bool:
         """Whether actnorm has been fitted to data. It has not in a model from `tfglow.create`."""
-        weights = self.weights() if self._built else self._waiting
+        weights = self.weights() if self._runners else self._stored.weights
         return any(array.any() for name, array in weights.items() if "/actnorm_" in name)
+
+    @property
+    def knows_patches(self) -> bool:
+        """Whether the model was trained on patches at their pictures' own scale, so that tiles suit it."""
+        return "crop" in self.settings.augment
 
     @property
     def batch_size(self) -> int:
@@ -158,15 +146,15 @@ class Flow:
         images, labels, noise = self._checked(images, labels, noise)
         seed, draws = check_whole("seed", seed), check_whole("draws", draws, 1, MAX_DRAWS)
         bits = np.empty(len(images), np.float32)
-        for part in self._parts(len(images)):
+        for part in batch_ranges(self, len(images)):
             each_draw = []
             for draw in range(draws):
                 if noise is None or draw > 0:
                     used = draw_noise(images[part], self.config, (seed, draw))
                 else:
                     used = noise[part]
-                each_draw.append(self._single.run("losses", images[part], labels[part], used).bits_x)
-                self._on_pass()
+                each_draw.append(self.runner.run("losses", images[part], labels[part], used).bits_x)
+                self.on_pass()
             bits[part] = importance_weighted(np.stack(each_draw), self.n_values)
         return bits
 
@@ -204,12 +192,11 @@ class Flow:
         if not all(np.isfinite(z).all() for z in levels):
             raise UsageError("latents hold NaN or infinity", fix="Give finite numbers.")
         labels = self._classes(labels, len(levels[0]))
-        dtype = np.float64 if any(z.itemsize > 4 for z in levels) else np.float32
-        parts = (
-            decode_rows(self, self.flatten([z[part] for z in levels]).astype(dtype, copy=False), labels[part])
-            for part in self._parts(len(labels))
+        batches = (
+            decode_rows(self, self.flatten([z[part] for z in levels]), labels[part])
+            for part in batch_ranges(self, len(labels))
         )
-        return images_of(collect(self, parts, len(labels)))
+        return gather(self, batches, len(labels))
 
     def sample(
         self,
@@ -230,7 +217,7 @@ class Flow:
         batches = draw_samples(self, n, temperature, labels, seed, precision)
         needed = int(n) * self.n_values * np.dtype(self.config.units.dtype).itemsize
         require_memory(needed, f"{n:,} samples", "Draw fewer, or use sample_batches.")
-        return images_of(collect(self, batches, int(n)))
+        return gather(self, batches, int(n))
 
     def sample_batches(
         self,
@@ -243,7 +230,7 @@ class Flow:
     ) -> Iterator[np.ndarray]:
         """Yield the images of `sample` a batch at a time, without holding them all."""
         batches = draw_samples(self, n, temperature, labels, seed, precision)
-        return (images_of(batch) for batch in batches)
+        return (gather(self, [batch], len(batch.images)) for batch in batches)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return copies of the current weights, under their 2018 names and in their 2018 shapes."""
@@ -260,8 +247,11 @@ class Flow:
 
     def unflatten(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return flat latents `[N, H*W*C]` as a list with one array a level."""
+        rows = inputs.as_array(rows, "latents")
+        if rows.shape[1:] != (self.n_values,):
+            raise UsageError(f"flat latents have shape {list(rows.shape)}", fix=f"Give [N, {self.n_values}].")
         ends = np.cumsum([math.prod(shape) for shape in self.latent_shapes])
-        levels = np.split(inputs.check_rows(rows, self.n_values), ends[:-1], axis=1)
+        levels = np.split(rows, ends[:-1], axis=1)
         return [z.reshape(len(z), *shape) for z, shape in zip(levels, self.latent_shapes, strict=True)]
 
     def check_inputs(
@@ -305,45 +295,60 @@ class Flow:
             noise = np.broadcast_to(np.float32(pixel_level / 2), images.shape)
         require_memory(images.size * np.dtype(dtype).itemsize, "the latents", "Encode fewer images at once.")
         latents = [np.empty((len(images), *shape), dtype) for shape in self.latent_shapes]
-        for part in self._parts(len(images)):
-            places = self._single.run("usual_noise", images[part]) if is_learned else noise[part]
+        for part in batch_ranges(self, len(images)):
+            places = self.runner.run("usual_noise", images[part]) if is_learned else noise[part]
             rows, x = runner.run("encode", images[part], labels[part], places)
             if verify:
                 _, decoded = runner.run("decode", rows, labels[part])
-                misses = np.abs(decoded - x).max(axis=(1, 2, 3)) / pixel_level
-                if wrong := np.flatnonzero(~(misses <= tolerance)).tolist():
-                    raise RoundTripError(part.start + wrong[0], float(misses[wrong[0]]), dtype.__name__)
+                _require_round_trip(np.abs(decoded - x).max(axis=(1, 2, 3)) / pixel_level, tolerance, part)
             for level, values in zip(latents, self.unflatten(rows), strict=True):
                 level[part] = values
         return latents
 
     def _runner(self, dtype: Precision) -> "Runner":
-        if dtype is np.float32:
-            return self._single
-        self._double = self._double or self._new_runner(np.float64)
-        self._double.glow.assign_named(self.weights())  # they may have been fine-tuned since
-        return self._double
+        runner = self._runners.get(dtype) or self._new_runner(dtype)
+        if dtype is np.float64:
+            runner.glow.assign_named(self.weights())  # they may have been fine-tuned since
+        elif dtype not in self._runners:
+            self._move_weights_into(runner.glow)
+        self._runners[dtype] = runner
+        return runner
 
     def _new_runner(self, dtype: Precision) -> "Runner":
-        on_gpu = self._on_gpu  # which starts TensorFlow
+        if self._on_gpu:  # which starts TensorFlow
+            cuda.require_default_gpu()
         import tensorflow as tf
 
         from tfglow.engine.runner import Runner
         from tfglow.model import Glow
 
-        if on_gpu:
-            cuda.require_default_gpu()
         glow = Glow(self.config, self.settings.seed, dtype=tf.as_dtype(dtype))
         streams = min(self._streams, self.batch_size)
         return Runner(glow, math.ceil(self.batch_size / streams), self._on_gpu, streams, "--batch_size")
 
-    def _parts(self, count: int) -> Iterator[slice]:
-        """Return the slices that split `count` images into batches."""
-        if not self._on_gpu:
-            size, (height, width, _) = min(count, self.batch_size), self.image_shape
-            hidden_bytes = 4 * (height // 2) * (width // 2) * self.config.width  # of one layer and image
-            require_memory(2 * size * hidden_bytes, f"a batch of {size:,}", "Use a smaller --batch_size.")
-        return (slice(first, first + self.batch_size) for first in range(0, count, self.batch_size))
+
+def _require_round_trip(misses: np.ndarray, tolerance: float, part: range) -> None:
+    """Raise RoundTripError unless each of these images came back within `tolerance` pixel levels."""
+    for index, miss in zip(part, misses, strict=True):
+        if not miss <= tolerance:
+            how = f"{miss:.3g} pixel levels away" if np.isfinite(miss) else "as NaN or infinity"
+            raise RoundTripError(
+                f"this model is too ill-conditioned to encode image {index} exactly",
+                f"in {misses.dtype} it comes back {how}",
+                fix="Try the averaged weights or an earlier checkpoint. Affine couplings can fail so on\n"
+                "pictures far from their training data; additive ones (--flow_coupling 0) never divide.",
+                index=index,
+            )
+
+
+def batch_ranges(glow: Flow, count: int) -> Iterator[range]:
+    """Yield the indices of `count` images, a batch at a time."""
+    if not glow._on_gpu:
+        size, (height, width, _) = min(count, glow.batch_size), glow.image_shape
+        hidden_bytes = 4 * (height // 2) * (width // 2) * glow.config.width  # of one layer and image
+        require_memory(2 * size * hidden_bytes, f"a batch of {size:,}", "Use a smaller --batch_size.")
+    for first in range(0, count, glow.batch_size):
+        yield range(first, min(first + glow.batch_size, count))
 
 
 def start_tensorflow_for(config: ModelConfig, verbose: bool = False) -> None:
@@ -375,26 +380,27 @@ def draw_samples(
     inputs.check_choice("precision", precision, inputs.SAMPLING_PRECISIONS)
     in_turn = np.arange(n) % max(1, glow.config.n_classes)
     classes = glow._classes(in_turn if labels is None else labels, n)
-    runner = glow._single  # which starts TensorFlow
+    runner = glow.runner  # which starts TensorFlow
     from tfglow.engine.runner import standard_normal_rows
 
     def latents_and_labels(part: range) -> list[np.ndarray]:
         rows = standard_normal_rows([[index, seed] for index in part], glow.n_values)
-        return [rows * temperature, classes[part.start : part.stop]]
+        return [rows * temperature, classes[part]]
 
     graph: Graph = "decode_bfloat16" if precision == "bfloat16" else "decode"
     return overflow.decode_batches(runner, graph, range(n), latents_and_labels, glow._sampling_size)
 
 
-def collect(glow: Flow, batches: Iterable[overflow.Decoded], count: int) -> overflow.Decoded:
-    """Return batches of `count` images in all as one, without holding them twice."""
+def gather(glow: Flow, batches: Iterable[overflow.Decoded], count: int) -> np.ndarray:
+    """Return the `count` images of these batches, and warn a public method's caller if any overflowed."""
     images = np.empty((count, *glow.image_shape), glow.config.units.dtype)
-    whole, done = overflow.Decoded(images, np.zeros(count, int), np.ones(count)), 0
+    scales: list[float] = []
     for batch in batches:
-        for array, part in zip(whole, batch, strict=True):
-            array[done : done + len(part)] = part
-        done += len(batch.images)
-    return whole
+        images[len(scales) : len(scales) + len(batch.images)] = batch.images
+        scales += batch.scales.tolist()
+    if min(scales, default=1) < 1:
+        warnings.warn(OverflowWarning(scales), stacklevel=3)
+    return images
 
 
 def in_enough_precision(encode: Callable[[Precision], T]) -> T:

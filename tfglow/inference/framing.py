@@ -6,25 +6,25 @@ the scale of `crop`, and adds views of what lies beside the centre, so that noth
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from tfglow.images.pictures import FITS, Shape, fit_images, resize
-from tfglow.images.tiles import TILE, Tiling, holds_a_tile
+from tfglow.images.tiles import TILE, holds_a_tile
+from tfglow.inference.flow import Flow
 from tfglow.system.host import require_memory
 
 COVER = "cover"
-EXACT = "exact"  # as `tile`, for pictures that must come back as they are: the reader refuses others
-ALL_FITS = (*FITS, COVER, TILE)
 
 Area = tuple[slice, slice]
+Frames = Iterator[tuple[int, np.ndarray]]  # each with its picture's number, in rising order
 
 
 class Window(NamedTuple):
-    """One view of a frame under the fit `cover`."""
+    """One view of a frame."""
 
     seen: Area  # of the frame
     own: Area  # the part of the frame that this view answers for
@@ -35,7 +35,7 @@ class Views(NamedTuple):
     """A batch of views, which may be of several frames."""
 
     images: np.ndarray
-    owners: np.ndarray  # the number of each view's frame
+    owners: np.ndarray  # the number of each view's picture
     areas: np.ndarray  # how much of the view counts, from 0 to 1
 
 
@@ -43,7 +43,7 @@ def frame_of(picture: np.ndarray, shape: Shape, fit: str) -> np.ndarray:
     """Return the picture at the scale at which a model of this shape sees it."""
     if fit in FITS:
         return fit_images(picture, (*shape[:2], picture.shape[2]), fit)
-    if fit in (TILE, EXACT) and holds_a_tile(picture.shape, shape):
+    if fit == TILE and holds_a_tile(picture.shape, shape):
         return picture
     scale = max(shape[0] / picture.shape[0], shape[1] / picture.shape[1])
     height, width = (max(shape[axis], round(picture.shape[axis] * scale)) for axis in range(2))
@@ -69,56 +69,42 @@ def without_crop(fit: str) -> str:
     return COVER if fit == "crop" else fit
 
 
-def windows(size: Sequence[int], shape: Sequence[int]) -> list[Window]:
-    """Return the centre of a frame, which is what training saw, and the views that the rest needs."""
-    rows, columns = _spans(size[0], shape[0]), _spans(size[1], shape[1])
-    return [Window(*zip(row, column, strict=True)) for row, column in itertools.product(rows, columns)]
+def windows(size: Sequence[int], shape: Sequence[int], fit: str) -> Iterator[Window]:
+    """Yield a frame's views in reading order. Tiles start at its corner; else one view is its centre."""
+    for row, column in itertools.product(_spans(size[0], shape[0], fit), _spans(size[1], shape[1], fit)):
+        yield Window(*zip(row, column, strict=True))
 
 
-def view_batches(frames: Iterable[np.ndarray], shape: Shape, fit: str, size: int) -> Iterator[Views]:
-    """Yield the views of all the frames, `size` at a time."""
-    views = (
-        (image, number, area)
-        for number, frame in enumerate(frames)
-        for image, area in _views_of(frame, shape, fit)
-    )
-    while True:
-        batch = list(itertools.islice(views, size))
-        if not batch:
-            return
-        yield Views(*(np.array(column) for column in zip(*batch, strict=True)))
-
-
-def frame_means(
-    batches: Iterable[Views], compute: Callable[[Views], np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each frame's mean of the figures `[views, K]` that `compute` gives, and its area in views."""
-    parts = [(compute(views), views.owners, views.areas) for views in batches]
-    figures, owners, areas = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    total_areas = np.bincount(owners, areas)
-    sums = np.stack([np.bincount(owners, areas * column) for column in figures.T], axis=1)
-    return sums / total_areas[:, None], total_areas
-
-
-def _views_of(frame: np.ndarray, shape: Shape, fit: str) -> Iterator[tuple[np.ndarray, float]]:
-    if frame.shape == shape:
-        yield frame, 1.0
-    elif fit in (TILE, EXACT):
-        tiling = Tiling((1, *frame.shape), shape, overlap=0)
-        for numbers in tiling.batches(1):
-            yield tiling.cut(frame[None], numbers)[0], 1.0
-    else:
-        for window in windows(frame.shape, shape):
-            view = frame[window.seen]
-            yield view, frame[window.own].size / view.size
-
-
-def _spans(length: int, side: int) -> list[tuple[slice, slice, slice]]:
-    """Return the fields of each Window along one axis. The outermost views are moved inside the frame."""
-    margin = (length - side) // 2
-    spans = []
+def _spans(length: int, side: int, fit: str) -> Iterator[tuple[slice, slice, slice]]:
+    """Yield the fields of each Window along one axis. The outermost views are moved inside the frame."""
+    margin = 0 if fit == TILE else (length - side) // 2
     for place in range(-(-margin % side), length, side):
         start = min(max(place, 0), length - side)
         first, end = max(place, 0), min(place + side, length)
-        spans.append((slice(start, start + side), slice(first, end), slice(first - start, end - start)))
-    return spans
+        yield slice(start, start + side), slice(first, end), slice(first - start, end - start)
+
+
+def view_batches(glow: Flow, frames: Frames, fit: str) -> Iterator[Views]:
+    """Yield the views of all the frames, a batch at a time. Every tile counts whole."""
+    batch = []
+    for number, frame in frames:
+        for window in windows(frame.shape, glow.image_shape, fit):
+            area = 1.0 if fit == TILE else frame[window.own].size / glow.n_values
+            batch.append((frame[window.seen].copy(), number, area))
+            if len(batch) == glow.batch_size:
+                yield Views(*map(np.array, zip(*batch, strict=True)))
+                batch = []
+    if batch:
+        yield Views(*map(np.array, zip(*batch, strict=True)))
+
+
+def frame_means(
+    glow: Flow, frames: Frames, fit: str, compute: Callable[[Views], np.ndarray]
+) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """Return each frame's number, its mean of the figures `[views, K]` of `compute`, and its area."""
+    parts = [(compute(views), views.owners, views.areas) for views in view_batches(glow, frames, fit)]
+    figures, owners, areas = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    numbers, owners = np.unique(owners, return_inverse=True)
+    total_areas = np.bincount(owners, areas)
+    sums = np.stack([np.bincount(owners, areas * column) for column in figures.T], axis=1)
+    return numbers.tolist(), sums / total_areas[:, None], total_areas

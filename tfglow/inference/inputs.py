@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfglow.config.settings import ModelConfig
-from tfglow.config.units import PICTURES, Units
+from tfglow.config.units import PICTURES, Units, spell_range
 from tfglow.errors import UsageError, did_you_mean, short_list
-from tfglow.images.tiles import require_a_tile
+from tfglow.images.tiles import holds_a_tile
 from tfglow.inference.faults import RangeError
 
 MAX_SAMPLES = 10_000_000
@@ -67,7 +67,18 @@ def require_in_range(images: np.ndarray, units: Units) -> None:
         return
     for index, image in enumerate(np.atleast_1d(images)):
         if units.count_outside(image):
-            raise RangeError(index, image.min().item(), image.max().item(), units)
+            raise range_error(index, image, units)
+
+
+def range_error(index: int, values: np.ndarray, units: Units) -> RangeError:
+    least, most = values.min().item(), values.max().item()
+    wider = spell_range(min(units.low, least), max(units.high, most))
+    return RangeError(
+        f"image {index} has values outside the model's range, which it cannot give back",
+        f"they run from {least:g} to {most:g}, and the model takes {units}",
+        fix=f"Train with --value_range {wider}, or clip the values yourself.",
+        index=index,
+    )
 
 
 def in_type(values: np.ndarray, units: Units, name: str) -> np.ndarray:
@@ -104,7 +115,10 @@ def check_pictures(images: ArrayLike, config: ModelConfig) -> np.ndarray:
     if array.ndim != 4 or array.shape[3] != channels:
         summary = f"images have shape {list(array.shape)}, and this model takes [N, H, W, {channels}]"
         raise UsageError(summary, fix="For one image, give image[None].")
-    require_a_tile(array.shape[1:], config.image_shape, "an image")
+    if not holds_a_tile(array.shape[1:], config.image_shape):
+        size, tile = (f"{shape[-3]}x{shape[-2]}" for shape in (array.shape, config.image_shape))
+        summary = f"at {size}, an image is smaller than the model's tile of {tile}"
+        raise UsageError(summary, fix="Enlarge it, as --fit crop does.")
     return array
 
 
@@ -120,10 +134,10 @@ def check_holes(mask: ArrayLike | None, shape: Shape) -> np.ndarray:
 
 
 def check_finite(array: np.ndarray, name: str) -> None:
-    if array.dtype.kind == "f" and (count := np.count_nonzero(~np.isfinite(array))):
-        raise UsageError(
-            f"{count:,} of the {array.size:,} values of the {name} are not finite", fix="Replace them."
-        )
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        count = np.count_nonzero(~np.isfinite(array))
+        summary = f"{count:,} of the {array.size:,} values of the {name} are not finite"
+        raise UsageError(summary, fix="Replace them.")
 
 
 def check_shape(array: np.ndarray, config: ModelConfig) -> np.ndarray:
@@ -145,7 +159,8 @@ def check_labels(
         raise UsageError("this model is conditioned on a class", fix=f"Give labels, {classes}.")
     if labels is None:
         return np.zeros(count, np.int32)
-    if (words := as_words(labels)) is not None:
+    words = as_words(labels)
+    if words is not None:
         if not config.n_classes:
             fix = "Leave them out, or train with --ycond."
             raise UsageError("labels are names, and this model has no classes", fix=fix)
@@ -154,9 +169,7 @@ def check_labels(
         labels = np.array(numbers, int)[places].reshape(words.shape)
     array = as_array(labels, "labels")
     if array.size and array.dtype.kind not in "iu":
-        raise UsageError(
-            f"labels are {array.dtype}, not integers", fix="Give class numbers from 0, or names."
-        )
+        raise UsageError(f"labels are {array.dtype}, not integers", fix="Give class numbers, or names.")
     if array.shape not in ((), (count,)):
         raise UsageError(
             f"labels have shape {list(array.shape)}, for {count} images",
@@ -164,7 +177,8 @@ def check_labels(
         )
     if not config.n_classes:
         return np.zeros(count, np.int32)
-    if (unknown := array[(array < 0) | (array >= config.n_classes)]).size:
+    unknown = array[(array < 0) | (array >= config.n_classes)]
+    if unknown.size:
         raise UsageError(f"label {unknown[0]} is not a class of this model", fix=f"Give labels {classes}.")
     return np.broadcast_to(array, count).astype(np.int32)
 
@@ -190,15 +204,6 @@ def index_of(name: str, names: Sequence[str], kind: str = "attribute") -> int:
 
 def _folded(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
-
-
-def check_prior(prior: ArrayLike | None, n_classes: int) -> np.ndarray:
-    """Return each class's share, or numbers in proportion to them."""
-    shares = np.ones(n_classes) if prior is None else as_array(prior, "the prior's shares").astype(float)
-    if shares.shape != (n_classes,) or not (np.isfinite(shares) & (shares >= 0)).all() or not shares.any():
-        fix = f"Give a share or a count for each of the {n_classes} classes: none negative, and not all 0."
-        raise UsageError(f"the prior is {short_list(shares.flat)}", fix=fix)
-    return shares
 
 
 def check_noise(noise: ArrayLike, shape: Shape, n_bits: int) -> np.ndarray:
@@ -229,14 +234,6 @@ def check_latents(latents: Sequence[ArrayLike], shapes: Sequence[Shape]) -> list
     return arrays
 
 
-def check_rows(rows: ArrayLike, n_values: int) -> np.ndarray:
-    """Return flat latents as an array `[N, n_values]`."""
-    array = as_array(rows, "latents")
-    if array.shape[1:] != (n_values,):
-        raise UsageError(f"flat latents have shape {list(array.shape)}", fix=f"Give [N, {n_values}].")
-    return array
-
-
 def check_attributes(has: Mapping[str, ArrayLike], count: int) -> np.ndarray:
     """Return which images have each attribute, as bool `[N, A]`. Some must have it, and some lack it."""
     fix = f"Give a dict of names and arrays of {count} booleans."
@@ -246,7 +243,8 @@ def check_attributes(has: Mapping[str, ArrayLike], count: int) -> np.ndarray:
     for name, column in zip(has, columns, strict=True):
         if column.shape != (count,) or column.dtype.kind not in "biu" or (np.abs(column) > 1).any():
             raise UsageError(f"the attribute {name} is {column.dtype} {list(column.shape)}", fix=fix)
-        if (n_with := np.count_nonzero(column > 0)) in (0, count):
+        n_with = np.count_nonzero(column > 0)
+        if n_with in (0, count):
             raise UsageError(f"{n_with} of {count} images have {name}", fix="Give some with, some without.")
     return np.stack(columns, axis=1) > 0
 

@@ -17,14 +17,15 @@ from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
 from tfglow.data_loaders.convert.arrays import stored_array
-from tfglow.engine.overflow import Decoded
+from tfglow.engine.overflow import Decoded, join
 from tfglow.errors import DataError, TfglowError
-from tfglow.images.tiles import Tiling
+from tfglow.images.tiles import TILE
 from tfglow.inference.faults import naming
-from tfglow.inference.flow import Flow, decode_rows
-from tfglow.inference.framing import view_batches
+from tfglow.inference.flow import Flow, batch_ranges, decode_rows
+from tfglow.inference.framing import Frames, view_batches, windows
 from tfglow.inference.inputs import Precision, check_labels
-from tfglow.inference.pictures import PictureFiles, output_file
+from tfglow.inference.outputs import output_file
+from tfglow.inference.reader import PictureFiles, Reader
 from tfglow.system.files import format_header, has_format, os_errors
 from tfglow.system.host import require_memory
 
@@ -84,36 +85,37 @@ def start_array(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> No
     npy.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
 
 
-def write_latents(glow: Flow, files: PictureFiles, label: int | None, path: Path, dtype: Precision) -> int:
+def write_latents(
+    glow: Flow, reader: Reader, files: PictureFiles, label: int, path: Path, dtype: Precision
+) -> int:
     """Encode the pictures into a .npz, and return how many could be read. A tiled one has several rows."""
-    kept, sizes, n_rows = list[int](), list[tuple[int, ...]](), 0
+    sizes, n_rows = {}, 0
 
-    def frames() -> Iterator[np.ndarray]:
-        for index, frame in files.frames(glow.settings, f"encoding in {dtype.__name__}"):
-            kept.append(index)
-            sizes.append(frame.shape[:2])
-            yield frame
+    def frames() -> Frames:
+        for index, frame in reader.frames(files, f"encoding in {dtype.__name__}"):
+            sizes[index] = frame.shape[:2]
+            yield index, frame
 
     # The array's header needs the count, and that is known only when every picture has been tried.
     with output_file(path) as file, tempfile.TemporaryFile(dir=path.parent) as rows:
-        for views in view_batches(frames(), glow.image_shape, files.fit, glow.batch_size):
-            with naming([files.paths[kept[owner]] for owner in views.owners]):
+        for views in view_batches(glow, frames(), reader.fit):
+            with naming([files.paths[owner] for owner in views.owners]):
                 rows.write(glow.flatten(glow.encode(views.images, label, dtype=dtype)).tobytes())
             n_rows += len(views.images)
-        names, is_tiled = files.short_names(), n_rows > len(kept)
+        names, is_tiled = files.short_names(), n_rows > len(sizes)
         arrays: dict[str, Any] = {
             "header": header("latents", describe_model(glow), version=2 if is_tiled else 1),
-            "names": np.array([names[index] for index in kept]),
-            "labels": check_labels(label, len(kept), glow.config),
+            "names": np.array([names[index] for index in sizes]),
+            "labels": np.full(len(sizes), label, np.int32),
         }
         if is_tiled:
-            arrays["sizes"] = np.array(sizes, np.int64)
+            arrays["sizes"] = np.array(list(sizes.values()), np.int64)
         np.savez(file, **arrays)
         with zipfile.ZipFile(file, "a") as archive, archive.open("z.npy", "w", force_zip64=True) as entry:
             start_array(entry, (n_rows, glow.n_values), dtype)
             rows.seek(0)
             shutil.copyfileobj(rows, entry)
-    return len(kept)
+    return len(sizes)
 
 
 # Reading. np.load would allocate whatever a header says, and cannot stream from a .npz.
@@ -177,8 +179,8 @@ class LatentFile:
             for size, own_label in zip(self.sizes, labels, strict=True):
                 yield self._joined(glow, stored, size, own_label)
         else:
-            for first in range(0, len(self), glow.batch_size):
-                yield self._decode_next(glow, stored, labels[first : first + glow.batch_size])
+            for part in batch_ranges(glow, len(self)):
+                yield self._decode_next(glow, stored, labels[part])
 
     def _read_sizes(self, tile: list[int]) -> list[list[int]]:
         sizes = stored_array(self.path, "sizes").whole()
@@ -186,23 +188,20 @@ class LatentFile:
             raise ValueError(f"sizes does not hold heights and widths of at least {tile}")
         n_tiles = np.ceil(sizes / tile).prod(axis=1).sum()
         if n_tiles != self.z.shape[0]:
-            raise ValueError(
-                f"z has {self.z.shape[0]} rows, and pictures of its sizes have {n_tiles:.0f} tiles"
-            )
+            raise ValueError(f"z has {self.z.shape[0]} rows, and its pictures have {n_tiles:.0f} tiles")
         return sizes.tolist()
 
     def _joined(self, glow: Flow, stored: Rows, size: list[int], label: int) -> Decoded:
         """Return the next picture, put together from its tiles."""
-        shape = (1, *size, glow.image_shape[2])
-        require_memory(8 * math.prod(shape), f"a picture of {size[0]}x{size[1]}", "")
-        picture, tiling = np.empty(shape, glow.config.units.dtype), Tiling(shape, glow.image_shape, overlap=0)
-        overflows, scale = 0, 1.0
-        for numbers in tiling.batches(glow.batch_size):
-            tiles = self._decode_next(glow, stored, np.full(len(numbers), label, np.int32))
-            tiling.paste(picture, tiles.images, numbers)
-            overflows += tiles.overflows.sum()
-            scale = min(scale, tiles.scales.min())
-        return Decoded(picture, np.array([overflows]), np.array([scale]))
+        shape = (*size, glow.image_shape[2])
+        require_memory(16 * math.prod(shape), f"a picture of {size[0]}x{size[1]}", "")
+        picture = np.empty(shape, glow.config.units.dtype)
+        places = list(windows(size, glow.image_shape, TILE))
+        batches = (np.full(len(part), label, np.int32) for part in batch_ranges(glow, len(places)))
+        tiles = join([self._decode_next(glow, stored, labels) for labels in batches])
+        for window, tile in zip(places, tiles.images, strict=True):
+            picture[window.seen] = tile
+        return Decoded(picture[None], tiles.scales.min(keepdims=True))
 
     def _decode_next(self, glow: Flow, stored: Rows, labels: np.ndarray) -> Decoded:
         """Return the images of the next rows, one for each label."""

@@ -1,73 +1,154 @@
-"""Reading picture files as a model takes them: in its type and its channels, and at its scale."""
+"""Finding picture files, and reading them as a model takes them: in its type and channels, at its scale."""
 
 import functools
+import itertools
 import os
 import re
 import threading
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from tfglow.config.settings import Settings
-from tfglow.errors import DataError, UsageError
+from tfglow.errors import DataError, UsageError, short_list
 from tfglow.images import measured
-from tfglow.images.pictures import MAX_PICTURE_SIDE, Picture, array_as_seen, read_pixels, with_channels
+from tfglow.images.pictures import (
+    MAX_PICTURE_SIDE,
+    SUFFIXES,
+    Picture,
+    array_as_seen,
+    is_picture,
+    name_order,
+    read_pixels,
+    walk_files,
+    with_channels,
+)
 from tfglow.images.tiles import TILE, holds_a_tile
-from tfglow.inference.framing import EXACT, frame_of
+from tfglow.inference.flow import Flow
+from tfglow.inference.framing import Frames, frame_of
 from tfglow.inference.inputs import in_type
+from tfglow.system.host import require_memory, usable_cores
+from tfglow.system.progress import Progress, tell
+from tfglow.system.threads import prefetch
 
+MAX_READERS = 8
 NOT_FINITE = 1e37  # stands for NaN and infinity in a picture that is scored
 
 _PAGE = re.compile(r"(.*\.tiff?)\[(\d{1,9})\]", re.IGNORECASE | re.DOTALL)
 
 
-def pages_of(path: Path) -> list[Path]:
+@dataclass(frozen=True)
+class PictureFiles:
+    """Pictures in a fixed order. One that cannot be read is skipped and named, unless it is `required`."""
+
+    paths: Sequence[Path]
+    required: frozenset[Path] = frozenset()
+
+    @classmethod
+    def find(cls, places: Sequence[Path]) -> Self:
+        """Return these files, which are required, and the pictures in these folders."""
+        return cls([path for place in places for path in pictures_at(place)], frozenset(places))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def every(self, step: int, first: int = 0) -> "PictureFiles":
+        return PictureFiles(self.paths[first::step], self.required)
+
+    def short_names(self) -> list[str]:
+        """Return the paths without the folders that all of them share."""
+        whole = [Path(os.path.abspath(path)) for path in self.paths]
+        shared = os.path.commonpath([path.parent for path in whole])
+        return [path.relative_to(shared).as_posix() for path in whole]
+
+
+def pictures_at(place: Path) -> list[Path]:
+    """Return a file as it is, or the pictures in a folder and its subfolders. A stack gives its pages."""
+    if not os.path.exists(_file_and_page(place)[0]):
+        raise DataError(f"{place} does not exist", fix="Give pictures, or folders of them.")
+    if not place.is_dir():
+        return _pages_of(place)
+    files = sorted(walk_files(place), key=lambda path: name_order(path.as_posix()))
+    found = list(filter(is_picture, files))
+    others = sorted(set(files) - set(found))
+    if others:
+        tell(f"warning: left out, as they are not pictures of a known kind: {short_list(others)}")
+    if not found:
+        raise DataError(f"there are no pictures in {place}", fix="Give a folder of PNG, JPEG or the like.")
+    return [page for path in found for page in _pages_of(path)]
+
+
+def stem(name: str) -> str:
+    """Return a picture's name without its suffix, but with its folders and its page."""
+    file, page = _file_and_page(Path(name))
+    if page is not None:
+        return f"{file.with_suffix('')}-{page}"
+    return name.removesuffix(file.suffix) if file.suffix.lower() in SUFFIXES else name
+
+
+def _pages_of(path: Path) -> list[Path]:
     """Return the file; or for a TIFF stack its pages, under names such as `stack.tif[0]`."""
     count = measured.describe(path).pages if path.suffix.lower() in (".tif", ".tiff") else 1
     return [path] if count == 1 else [Path(f"{path}[{page}]") for page in range(count)]
 
 
-def file_and_page(path: Path) -> tuple[Path, int | None]:
-    """Undo `pages_of`."""
+def _file_and_page(path: Path) -> tuple[Path, int | None]:
+    """Undo `_pages_of`."""
     page = _PAGE.fullmatch(str(path))
     return (Path(page[1]), int(page[2])) if page and not os.path.exists(path) else (path, None)
 
 
 class Reader:
-    """Reads pictures from any thread, with their own values, and counts how they are changed.
+    """Reads pictures from any thread, with their own values, and counts how the model sees them changed.
 
     With `for_scores`, a value that is not finite becomes one that no model expects. Otherwise it is refused.
+    With `exact`, a picture that the model would see changed is refused.
     """
 
-    def __init__(self, settings: Settings, for_scores: bool = False) -> None:
-        config = settings.model_config()
-        self._shape, self._units = config.image_shape, config.units
-        self._for_scores, self._as_a_viewer = for_scores, settings.read_as == "pictures"
-        self._knows_patches = "crop" in settings.augment
+    def __init__(self, glow: Flow, fit: str, *, for_scores: bool = False, exact: bool = False) -> None:
+        self.fit, self._for_scores, self._exact = fit, for_scores, exact
+        self._glow, self._shape, self._units = glow, glow.image_shape, glow.config.units
+        self._as_a_viewer = glow.settings.read_as == "pictures"
         self._counts = Counter[str]()
         self._lock = threading.Lock()
         self._describe = functools.lru_cache(maxsize=2)(measured.describe)
         self._stack = functools.lru_cache(maxsize=2)(measured.read_pages)
 
-    def frame(self, picture: Picture, fit: str, name: str = "") -> np.ndarray:
+    def frame(self, picture: Picture, name: str) -> np.ndarray:
         """Return the picture at the scale at which the model sees it."""
-        name = _name_of(picture, name)
-        if fit in (EXACT, TILE):
-            return frame_of(self.whole(picture, fit, name), self._shape, fit)
+        if self.fit == TILE:
+            return frame_of(self.whole(picture, name), self._shape, TILE)
         image = self._read(picture, max(self._shape[:2]), name)
-        self._count_changes(image, fit)
-        return self._converted(frame_of(image, self._shape, fit), name)
+        return self._converted(frame_of(image, self._shape, self.fit), name)
 
-    def whole(self, picture: Picture, fit: str, name: str = "") -> np.ndarray:
-        """Return the picture at its own size. `fit` says how the model will see it."""
-        name = _name_of(picture, name)
-        image = self._read(picture, MAX_PICTURE_SIDE, name)
-        if fit == EXACT:
-            self._require_unchanged(image, name)
-        self._count_changes(image, fit)
-        return self._converted(image, name)
+    def whole(self, picture: Picture, name: str) -> np.ndarray:
+        """Return the picture at its own size."""
+        return self._converted(self._read(picture, MAX_PICTURE_SIDE, name), name)
+
+    def frames(self, files: PictureFiles, title: str) -> Frames:
+        """Yield the index of each readable picture and the picture at the model's scale."""
+        are_large = self.fit == TILE and self._glow.knows_patches
+        return self._each(self.frame, files, title, ahead=1 if are_large else MAX_READERS)
+
+    def wholes(self, files: PictureFiles, title: str) -> Frames:
+        """Yield the index of each readable picture and the picture at its own size."""
+        return self._each(self.whole, files, title, ahead=1)
+
+    def batches(self, files: PictureFiles, title: str) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yield the indices and the images of the readable pictures. The fit must be `crop` or `pad`."""
+        size = min(self._glow.batch_size, len(files))
+        needed = 3 * size * self._glow.n_values * np.dtype(self._units.dtype).itemsize
+        require_memory(needed, f"a batch of {size:,}", "Lower --batch_size.")
+        frames = self.frames(files, title)
+        while True:
+            batch = dict(itertools.islice(frames, size))
+            if not batch:
+                return
+            yield list(batch), np.array(list(batch.values()))
 
     def changes(self) -> list[str]:
         """Return a sentence for each way in which the model saw the pictures so far changed."""
@@ -80,103 +161,110 @@ class Reader:
             "cut_short": "as their first page or frame",
         }
         counts = {kind: self._counts[kind] for kind in endings if self._counts[kind]}
-        return [
-            f"The model sees {count:,} of the pictures {endings[kind]}." for kind, count in counts.items()
-        ]
+        return [f"The model sees {n:,} of the pictures {endings[kind]}." for kind, n in counts.items()]
 
-    def _require_unchanged(self, image: np.ndarray, name: str) -> None:
-        height, width, _ = self._shape
-        is_tiled = self._knows_patches and holds_a_tile(image.shape, self._shape)
-        if image.shape[:2] != (height, width) and not is_tiled:
-            raise UsageError(
-                f"{name} is {image.shape[0]}x{image.shape[1]}, and the model takes {height}x{width}",
-                fix="Add --fit crop or --fit pad to resize the pictures, which then come back resized.",
-            )
-        if self._loses_colour(image):
-            fix = "Add --fit crop or --fit tile to take the pictures in grey."
-            raise UsageError(f"{name} is in colour, and the model is grey", fix=fix)
+    def _each(
+        self, read: Callable[[Path, str], np.ndarray], files: PictureFiles, title: str, ahead: int
+    ) -> Frames:
+        def attempt(path: Path) -> np.ndarray | None:
+            try:
+                return read(path, str(path))
+            except DataError as error:
+                if path in files.required:
+                    raise
+                tell(f"warning: {error}")
+                return None
 
-    def _loses_colour(self, image: np.ndarray) -> bool:
-        return image.shape[2] > self._shape[2] and bool((image != image[..., :1]).any())
-
-    def _count_changes(self, image: np.ndarray, fit: str) -> None:
-        (height, width), (rows, columns) = self._shape[:2], image.shape[:2]
-        is_tiled = fit in (EXACT, TILE) and holds_a_tile(image.shape, self._shape)
-        if fit == "crop" and rows * width != columns * height:
-            self._count(cropped=1)
-        elif (rows, columns) != (height, width) and not is_tiled:
-            self._count(resized=1)
-        self._count(grey=self._loses_colour(image))
+        n_read, images = 0, prefetch(attempt, files.paths, workers=min(usable_cores(), ahead), ahead=ahead)
+        with Progress(title, len(files)) as progress:
+            for index, image in enumerate(images):
+                if image is not None:
+                    n_read += 1
+                    yield index, image
+                progress.advance()
+        if not n_read:
+            raise DataError(f"none of the {len(files):,} pictures can be read", fix="Give other pictures.")
+        if n_read < len(files):
+            tell(f"warning: skipped {len(files) - n_read:,} of {len(files):,} pictures")
+        for sentence in self.changes():
+            tell(sentence)
 
     def _converted(self, image: np.ndarray, name: str) -> np.ndarray:
         return in_type(with_channels(image, self._shape[2]), self._units, name)
 
     def _read(self, picture: Picture, side: int, name: str) -> np.ndarray:
+        values, is_for_a_viewer = self._decode(picture, side, name)
+        try:
+            image = self._in_8_bits(values) if is_for_a_viewer else self._checked(values)
+        except DataError as error:
+            raise DataError(f"{name} cannot be used: {error.summary}") from None
+        (height, width), (rows, columns) = self._shape[:2], image.shape[:2]
+        is_other_size = (rows, columns) != (height, width)
+        is_tiled = self.fit == TILE and holds_a_tile(image.shape, self._shape)
+        loses_colour = image.shape[2] > self._shape[2] and bool((image != image[..., :1]).any())
+        if self._exact and is_other_size and not (is_tiled and self._glow.knows_patches):
+            fix = "Add --fit crop or --fit pad to resize the pictures, which then come back resized."
+            raise UsageError(f"{name} is {rows}x{columns}, and the model takes {height}x{width}", fix=fix)
+        if self._exact and loses_colour:
+            fix = "Add --fit crop or --fit tile to take the pictures in grey."
+            raise UsageError(f"{name} is in colour, and the model is grey", fix=fix)
+        is_cropped = self.fit == "crop" and rows * width != columns * height
+        is_resized = is_other_size and not is_cropped and not is_tiled
+        self._count(cropped=is_cropped, resized=is_resized, grey=loses_colour)
+        return image
+
+    def _decode(self, picture: Picture, side: int, name: str) -> tuple[np.ndarray, bool]:
+        """Return a picture's values, and whether they must yet be turned into what a viewer shows."""
         takes_pictures = self._units.dtype == "uint8" and self._shape[2] in (1, 3)
         if isinstance(picture, Image.Image):
             if takes_pictures and not picture.mode.startswith(("I", "F")):
-                return read_pixels(picture, side, name)
-            values = np.atleast_3d(np.asarray(picture))
-            return self._in_8_bits(values, name) if takes_pictures else self._checked(values, name)
-        file, page = (picture, None) if isinstance(picture, bytes) else file_and_page(Path(picture))
+                return read_pixels(picture, side, name), False
+            return np.atleast_3d(np.asarray(picture)), takes_pictures
+        file, page = (picture, None) if isinstance(picture, bytes) else _file_and_page(Path(picture))
         contents = self._describe(file)
         self._count(cut_short=contents.is_animated or (page is None and contents.pages > 1))
         is_ordinary = page is None and not contents.is_measured and not contents.has_planes
         if is_ordinary and (takes_pictures or not contents.has_alpha):
-            return self._checked(read_pixels(file, side, name), name)
+            return read_pixels(file, side, name), False
         try:
             values = self._page(file, page)
         except DataError as error:
             raise DataError(f"{name} cannot be read: {error.summary}") from error
-        if not takes_pictures:
-            return self._checked(values, name)
-        if values.shape[2] - contents.has_alpha not in (1, 3) and not self._as_a_viewer:
-            return self._checked(values, name)  # which refuses its channels
-        return self._in_8_bits(values, name)
-
-    def _in_8_bits(self, values: np.ndarray, name: str) -> np.ndarray:
-        """Return values for a model of 8-bit pictures, if there is no doubt which of them is white."""
-        try:
-            measured.require_finite(values)
-            if not self._as_a_viewer and not _has_a_known_white(values):
-                found = f"{values.dtype.name} from {values.min():g} to {values.max():g}"
-                raise DataError(f"it is {found}, and the model takes 8-bit pictures; save it as one")
-            self._count(reduced=values.dtype != np.uint8)
-            return array_as_seen(values)
-        except DataError as error:
-            raise DataError(f"{name} cannot be used: {error.summary}") from None
+        is_grey_or_colour = values.shape[2] - contents.has_alpha in (1, 3)
+        return values, takes_pictures and (is_grey_or_colour or self._as_a_viewer)
 
     def _page(self, file: measured.File, page: int | None) -> np.ndarray:
         if page is None:
-            pages, page = measured.read_pages(file), 0
-        else:
-            with self._lock:  # so that threads share one copy of a stack
-                pages = self._stack(file)
+            return measured.read_pages(file)[0]
+        with self._lock:  # so that threads share one copy of a stack
+            pages = self._stack(file)
         if page >= len(pages):
             raise DataError(f"its file has {len(pages):,} pages, counted from 0")
         return pages[page]
 
-    def _checked(self, image: np.ndarray, name: str) -> np.ndarray:
+    def _in_8_bits(self, values: np.ndarray) -> np.ndarray:
+        """Return values for a model of 8-bit pictures, if there is no doubt which of them is white."""
+        measured.require_finite(values)
+        if not self._as_a_viewer and not _has_a_known_white(values):
+            found = f"{values.dtype.name} from {values.min():g} to {values.max():g}"
+            raise DataError(f"it is {found}, and the model takes 8-bit pictures; save it as one")
+        self._count(reduced=values.dtype != np.uint8)
+        return array_as_seen(values)
+
+    def _checked(self, image: np.ndarray) -> np.ndarray:
         units, channels = self._units, self._shape[2]
-        try:
-            is_other_kind = (image.dtype == np.uint8) != (units.dtype == "uint8")
-            if is_other_kind or (image.dtype.kind == "f" and not units.is_float):
-                raise DataError(f"it is {image.dtype.name}, and the model takes {units}")
-            if image.shape[2] != channels and not {image.shape[2], channels} <= {1, 3}:
-                raise DataError(f"the model takes {channels} channels, and it has {image.shape[2]}")
-            if self._for_scores and image.dtype.kind == "f":
-                return np.where(np.isfinite(image), image, np.float32(NOT_FINITE))
-            return measured.require_finite(image)
-        except DataError as error:
-            raise DataError(f"{name} cannot be used: {error.summary}") from None
+        is_other_kind = (image.dtype == np.uint8) != (units.dtype == "uint8")
+        if is_other_kind or (image.dtype.kind == "f" and not units.is_float):
+            raise DataError(f"it is {image.dtype.name}, and the model takes {units}")
+        if image.shape[2] != channels and not {image.shape[2], channels} <= {1, 3}:
+            raise DataError(f"the model takes {channels} channels, and it has {image.shape[2]}")
+        if self._for_scores and image.dtype.kind == "f":
+            return np.where(np.isfinite(image), image, np.float32(NOT_FINITE))
+        return measured.require_finite(image)
 
     def _count(self, **amounts: int) -> None:
         with self._lock:
             self._counts.update(amounts)
-
-
-def _name_of(picture: Picture, name: str) -> str:
-    return name or (os.fspath(picture) if isinstance(picture, str | os.PathLike) else "the picture")
 
 
 def _has_a_known_white(values: np.ndarray) -> bool:

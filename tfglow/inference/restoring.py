@@ -17,7 +17,7 @@ from tfglow.config.units import Units
 from tfglow.errors import DataError
 from tfglow.images.tiles import Tiling
 from tfglow.inference import similar_patches
-from tfglow.inference.faults import RangeError
+from tfglow.inference.inputs import range_error
 from tfglow.system.host import require_memory
 from tfglow.system.progress import Progress
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from tfglow.engine.runner import Runner
 
 STEPS = 400
-OVERLAP = 0.5
 STEP_SIZE, MOMENTUM = 0.25, 0.9
 TEMPERATURE = 0.6  # below 1, so that the mean of a short chain keeps less of the draws' own grain
 MEMORY = 0.95  # of the mean squared force, which gives each latent the scale of its steps
@@ -81,9 +80,8 @@ def _require_noise_to_explain(images: np.ndarray, holes: np.ndarray, noise: floa
     margin = MOST_DEVIATIONS * noise
     for index, image in enumerate(images):
         values = image[~holes[index]]
-        least, most = values.min().item(), values.max().item()
-        if least < units.low - margin or most > units.high + margin:
-            raise RangeError(index, least, most, units)
+        if values.min().item() < units.low - margin or values.max().item() > units.high + margin:
+            raise range_error(index, values, units)
 
 
 def _require_a_fit(seen: np.ndarray, estimates: np.ndarray, deviation: float, span: float) -> None:
@@ -108,7 +106,7 @@ def _tile_by_tile(
 ) -> np.ndarray:
     """Return the posterior mean of images with these deviations. With `holes`, other tiles stay as seen."""
     config, total = runner.glow.config, np.zeros_like(seen)
-    tiling = Tiling(seen.shape, config.image_shape, OVERLAP)
+    tiling = Tiling(seen.shape, config.image_shape)
     precisions = np.maximum(deviations, 2.0 ** -(config.n_bits + 1)) ** -2
     with Progress("denoising" if holes is None else "filling", len(tiling) * steps, "steps") as progress:
         for numbers in tiling.batches(runner.micro_batch * runner.streams):

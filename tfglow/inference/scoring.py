@@ -1,16 +1,17 @@
-"""Outlier scores of pictures, and their table and chart."""
+"""Outlier scores of pictures, and their chart."""
 
-import csv
 import io
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from tfglow.inference.pictures import output_file
+from tfglow.inference.flow import Flow
+from tfglow.inference.framing import Frames, Views, frame_means
+from tfglow.inference.outputs import output_file, printable
 
 CHART_SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 BINS = 60
@@ -24,6 +25,21 @@ class Scores(NamedTuple):
     corrected: np.ndarray  # higher is more foreign: a flow finds any simple picture likely, and so does PNG
 
 
+def score(
+    glow: Flow, frames: Frames, fit: str, labels: np.ndarray, seed: int, draws: int
+) -> tuple[list[int], Scores]:
+    """Return the frames' numbers, and their scores as means over their views."""
+
+    def of_views(views: Views) -> np.ndarray:
+        bits = glow.bits_per_dim(views.images, labels[views.owners], seed=seed, draws=draws)
+        levels = glow.config.units.levels(views.images, glow.config.n_bits)
+        compressed = np.fromiter(map(png_bits_per_dim, levels), np.float32)
+        return np.stack([bits, compressed, bits - compressed], axis=1)
+
+    numbers, means, _ = frame_means(glow, frames, fit, of_views)
+    return numbers, Scores(*means.T.astype(np.float32))
+
+
 def png_bits_per_dim(image: np.ndarray) -> float:
     """Return the bits/dim of the image as a PNG. Channels other than 8-bit RGB are stacked as one plane."""
     is_rgb = image.shape[-1] == 3 and image.dtype == np.uint8
@@ -31,38 +47,6 @@ def png_bits_per_dim(image: np.ndarray) -> float:
     file = io.BytesIO()
     Image.fromarray(plane).save(file, "PNG", compress_level=9)
     return 8 * file.tell() / image.size
-
-
-def write_csv(
-    path: Path, files: Sequence[Path], scores: Scores, n_bits: int, more: Mapping[str, Sequence[object]]
-) -> None:
-    """Write a row of scores for each file, and then the columns in `more`."""
-    columns = (values.astype(np.float64).round(6).tolist() for values in scores)
-    rows = zip(map(as_text, files), *columns, [n_bits] * len(files), *more.values(), strict=True)
-    write_table(path, ["file", *Scores._fields, "n_bits", *more], rows)
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a CSV file in UTF-8, with its text in quotes."""
-    table = io.StringIO()
-    csv.writer(table).writerow(header)
-    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
-    text = _printable(table.getvalue())
-    with output_file(path) as file:
-        # Excel reads UTF-8 only after a byte-order mark, which some other readers trip on.
-        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
-
-
-def as_word(name: str) -> str:
-    """Return a name, with an apostrophe in front where a spreadsheet would take it for a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
-
-
-def as_text(file: Path) -> str:
-    """Return the path, with `./` in front where a spreadsheet would take it for a formula or a date."""
-    name = _printable(str(file))
-    is_plain = file.is_absolute() or (name[0].isalpha() and file.suffix[1:2].isalpha())
-    return name if is_plain else f"./{name}"
 
 
 def write_histogram(path: Path, scores: Scores, groups: Sequence[str], n_bits: int) -> None:
@@ -81,7 +65,7 @@ def write_histogram(path: Path, scores: Scores, groups: Sequence[str], n_bits: i
         shown = [binned[group_of == name] for name in names]
         bars = [axes.stairs(np.histogram(part, edges)[0], edges, fill=True, alpha=0.55) for part in shown]
         axes.set(xlabel=title, ylabel="pictures")
-    for text in figure.legend(bars, list(map(_printable, names)), loc="outside right upper").get_texts():
+    for text in figure.legend(bars, list(map(printable, names)), loc="outside right upper").get_texts():
         text.set_parse_math(False)
     with output_file(path) as file, warnings.catch_warnings():
         # A folder's name may be in a script that the font lacks.
@@ -96,8 +80,3 @@ def _edges(values: np.ndarray) -> np.ndarray:
     low, lower, upper, high = np.percentile(values, [0, 10, 90, 100], method="lower")
     high = min(high, upper + 3 * (upper - lower)) if upper > lower else values.max()
     return np.linspace(low, max(high, low + 1e-3 * max(1, abs(low))), BINS + 1)
-
-
-def _printable(name: str) -> str:
-    """Return the name with any bytes that are not UTF-8 as escapes."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

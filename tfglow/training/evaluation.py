@@ -86,7 +86,8 @@ def sample_grids(
     samples = overflow.join([batch for part in comm.allgather(drawn) for batch in part])
     previews = runner.glow.config.units.preview(samples.images)
     pictures = [grid(part, side) for part in np.split(previews, len(temperatures))]
-    return Grids(pictures, np.count_nonzero(samples.overflows.reshape(len(pictures), -1), axis=1).tolist())
+    overflowed = samples.scales.reshape(len(pictures), -1) < 1
+    return Grids(pictures, overflowed.sum(axis=1).tolist())
 
 
 def sample_cells(
