@@ -340,6 +340,7 @@ class Glow(tf.Module):
 
     `labels` are class numbers `[N]`; only a conditional model reads them. A model with `context_channels`
     needs a `context` for its coupling networks: `[N, channels]`, or `[N, height, width, channels]`.
+    `glow.condition(labels, context)` joins the two in one value, which may be given in place of `labels`.
     """
 
     def __init__(self, config: ModelConfig, seed: int = 0, dtype: tf.DType = tf.float32) -> None:

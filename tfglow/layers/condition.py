@@ -34,7 +34,9 @@ class Conditioner:
         if config.class_channels:
             self._pictures = ClassContext.create(store, config.n_classes, config.class_channels)
 
-    def __call__(self, labels: Tensor | None, context: Tensor | None) -> Condition:
+    def __call__(self, labels: Tensor | Condition | None, context: Tensor | None = None) -> Condition:
+        if isinstance(labels, Condition):
+            return labels
         classes, context = self._classes(labels), self._checked_context(context)
         if self._pictures is None:
             return Condition(classes, context)
