@@ -19,10 +19,11 @@ import numpy as np
 
 from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.arrays import Arrays, checksum
-from tfglow.checkpoints.checkpoint import GROUPS
 from tfglow.cluster import Job, World
 from tfglow.config.settings import Settings
 from tfglow.training.run import Run
+
+GROUPS = ("weights", "average", "first_moment", "second_moment")  # as with Adamax
 
 ARRAYS_IN_A_GROUP = 2500
 

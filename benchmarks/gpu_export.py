@@ -16,7 +16,7 @@ from tfglow.engine.graphs import Program, tensors_in
 from tfglow.engine.runtime import exact_float32
 from tfglow.model import Glow
 from tfglow.training.gradient import MicroBatch
-from tfglow.training.optimizer import Optimizer, UpdateRule
+from tfglow.training.optimizer import OPTIMIZERS
 from tfglow.training.plan import GIB, Plan, make_plan
 from tfglow.training.step import Step
 
@@ -39,20 +39,20 @@ class Exporter:
         schedule = Schedule.plan(settings, 1)
         self.images = schedule.global_batch
         self.glow = Glow(settings.model_config(), settings.seed)
-        self.optimizer = Optimizer(self.glow.store.trained, UpdateRule.of(settings, schedule))
+        kind = OPTIMIZERS[settings.optimizer]
+        self.optimizer = kind(self.glow.store.trained, settings, schedule.beta2(settings))
         self.variables = {
             f"{group}/{name}": variable
             for group, variables in {
                 "weights": self.glow.store.by_name,
-                "first_moment": self.optimizer.first_moment,
-                "second_moment": self.optimizer.second_moment,
+                **self.optimizer.state,
                 "average": self.optimizer.ema,
             }.items()
             for name, variable in variables.items()
         }
 
     def plan(self, settings: Settings) -> Plan:
-        return make_plan(settings, self.images, GPU_MEMORY, on_gpu=True)
+        return make_plan(settings, self.images, GPU_MEMORY - self.optimizer.state_bytes(), on_gpu=True)
 
     def sums_on_this_device(self, settings: Settings, **batch: np.ndarray) -> dict[str, tf.Tensor]:
         """The losses and gradients of a batch, in float32 and without XLA."""
@@ -94,7 +94,7 @@ class Exporter:
             total = {name: each for sums in parts.values() for name, each in sums.items()}
             summed = {"total": total, "squares": {}}
             programs["measure"], _ = self._export(step.measure_program, summed, 1, "measured")
-            update = summed | {"rates": tf.TensorSpec([2], tf.float32)}
+            update = summed | {"rates": self.optimizer.numbers(lr=0.0, norm=0.0)}
             programs["update"], _ = self._export(step.update_program, update, 1, "nothing")
         return programs
 

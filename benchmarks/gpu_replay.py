@@ -79,11 +79,11 @@ def digest(sums: Mapping[str, Any]) -> dict[str, list[float]]:
 
 
 def write_bundle(path: Path, flags: list[str]) -> None:
-    from tfglow.config.flags import parse_settings
+    from tfglow.config.flags import parse_flags
     from tfglow.engine import xla
     from tfglow.engine.runtime import start_tensorflow
 
-    settings = parse_settings(flags, "gpu_replay.py bundle FILE")
+    settings = parse_flags(flags, "gpu_replay.py bundle FILE").settings
     start_tensorflow()
     from gpu_export import Exporter
 

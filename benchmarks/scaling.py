@@ -29,6 +29,7 @@ from tfglow.config.flags import parse_flags
 from tfglow.config.resolver import Origin
 from tfglow.config.settings import Schedule
 from tfglow.engine.runtime import claim_process
+from tfglow.training.setup import start_job
 
 HERE = Path(__file__).resolve().parent
 # The paper's CIFAR-10 model with fewer steps. Depth scales the compute and the gradient alike.
@@ -77,11 +78,9 @@ def link_on_this_rank(flags: list[str], rounds: int) -> None:
     claim_process()
     asked = parse_flags(flags)
     rate = ctypes.c_double.in_dll(ctypes.CDLL(None), "link_bytes_per_second")
-    with train.start_job(asked, report_dir=None) as job, tempfile.TemporaryDirectory() as scratch:
-        world, resolved, data, collectives = train.join(
-            job, asked.add(Origin.COMMAND_LINE, {"logdir": scratch})
-        )
-        settings = resolved.settings
+    with start_job(asked, report_dir=None) as job, tempfile.TemporaryDirectory() as scratch:
+        world, resolved, data = train.join(job, asked.add(Origin.COMMAND_LINE, {"logdir": scratch}))
+        settings, collectives = resolved.settings, world.start_collectives()
         from tfglow.system.communicator import Phase, share
         from tfglow.training.learner import Learner
         from tfglow.training.step import Step
@@ -99,7 +98,7 @@ def link_on_this_rank(flags: list[str], rounds: int) -> None:
 
         with world.phase(Phase.COMPILING):
             schedule = Schedule.plan(settings, world.size)
-            learner = Learner(settings, schedule, world, collectives)
+            learner = Learner(settings, schedule, world)
             batch = data.train_batch(share(schedule.global_batch, world.rank, world.size))
             learner.initialize(None if world.rank else batch)
             passes = learner.step.stage(batch, schedule.global_batch)

@@ -47,8 +47,8 @@ def section(command: str) -> list[str]:
         shared = {each.dest for each in command_parser("train")._actions}
         own = table(each for each in actions if each.dest not in shared)
         parts += [f"It takes all the flags of `tfglow train`. {parser.epilog}\n", own]
-    elif actions := [each for each in actions if each.dest != "verbose"]:
-        parts.append(table(actions))
+    elif any(each.dest != "verbose" for each in actions):
+        parts.append(table(each for each in actions if each.dest != "verbose"))
     return parts
 
 

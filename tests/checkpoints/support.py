@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from tfglow.checkpoints import Snapshot
-from tfglow.checkpoints.checkpoint import GROUPS
 from tfglow.config.settings import Schedule, Settings, Size
 from tfglow.system.communicator import SingleProcess
 from tfglow.training.run import Run
 
+GROUPS = ("weights", "average", "first_moment", "second_moment")
 SETTINGS = Settings(problem="synthetic", image_size=Size(8, 8), channels=3, n_levels=1, anchor_size=8)
 
 

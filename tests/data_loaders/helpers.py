@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import pytest
 
 from tfglow import cli
-from tfglow.config.flags import parse_settings
+from tfglow.config.flags import parse_flags
 from tfglow.data_loaders import check_data, open_data
 from tfglow.data_loaders.shards.reader import ShardFile
 from tfglow.errors import TfglowError
 
 
 def opened(problem, *flags):
-    settings = parse_settings(["--problem", problem, "--n_levels", "1", *map(str, flags)])
+    settings = parse_flags(["--problem", problem, "--n_levels", "1", *map(str, flags)]).settings
     check_data(settings)
     return open_data(settings)
 

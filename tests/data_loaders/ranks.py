@@ -6,7 +6,7 @@ import sys
 from tests.support import run_python
 from tfglow.cluster import Job
 from tfglow.cluster.mpi import find_placement
-from tfglow.config.flags import parse_settings
+from tfglow.config.flags import parse_flags
 from tfglow.data_loaders import cache, check_data, open_data
 from tfglow.system.communicator import share
 
@@ -26,7 +26,7 @@ def summary(data, batches):
 
 def main(commands):
     rank = find_placement().rank
-    every = [parse_settings(command.format(rank=rank).split()) for command in commands]
+    every = [parse_flags(command.format(rank=rank).split()).settings for command in commands]
     with Job() as job:
         world = job.join()
         world.require_agreement({"data": world.together(lambda: check_data(every[0]))})

@@ -12,7 +12,7 @@ from tfglow.images.pictures import grid
 from tfglow.inference import Attributes, OverflowWarning
 from tfglow.inference.latent_files import describe_model
 from tfglow.system.communicator import SingleProcess
-from tfglow.training.evaluation import sample_grids
+from tfglow.training.samples import sample_grids
 
 LATENTS = standard_normal_rows([[index, 0] for index in range(70)], 192)  # those of seed 0
 

@@ -13,7 +13,7 @@ from tfglow.data_loaders import Batch
 from tfglow.engine import weights
 from tfglow.engine.compute import USUAL, Compute
 from tfglow.engine.runtime import exact_float32
-from tfglow.training.optimizer import Optimizer, UpdateRule
+from tfglow.training.optimizer import OPTIMIZERS
 from tfglow.training.plan import Plan
 from tfglow.training.step import Step
 
@@ -118,7 +118,8 @@ def test_three_steps_compiled_with_xla(name):
     """As on a GPU. The cases take turns at storing and recomputing, and at one pass and two."""
     case, turn = Case(name), CASES.index(name)
     settings = case.loaded.settings
-    optimizer = Optimizer(case.glow.store.trained, UpdateRule.of(settings, case.loaded.schedule))
+    beta2 = case.loaded.schedule.beta2(settings)
+    optimizer = OPTIMIZERS[settings.optimizer](case.glow.store.trained, settings, beta2)
     step = Step(
         case.glow, optimizer, Plan(2 if turn < 2 else 4, store=turn % 2 == 0, bfloat16=False, xla=True)
     )

@@ -9,13 +9,14 @@ import pytest
 
 from tests.support import TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
-from tfglow.config.flags import as_command_line, parse_settings
+from tfglow.config.flags import as_command_line, parse_flags
 from tfglow.config.resolver import Origin, resolve
 from tfglow.config.settings import Schedule, Settings
 from tfglow.images.pictures import write_picture
 from tfglow.training import auto
+from tfglow.training.cost import Devices
 
-CPU, GPUS = auto.Devices(1, 2, False), auto.Devices(8, 4, True)
+CPU, GPUS = Devices(1, 2, False), Devices(8, 4, True)
 
 
 def choices(shape=(32, 32, 3), count=500, devices=CPU, **given):
@@ -47,7 +48,7 @@ def test_every_choice_is_a_run_that_the_printed_flags_repeat():
     limits = [{}, {"max_minutes": 0.01}, {"max_minutes": 1e4}, {"max_steps": 1}, {"epochs": 3}]
     for shape, count, devices, limit in itertools.product(shapes, [1, 20, 10**6], [CPU, GPUS], limits):
         chosen = limit | choices(shape, count, devices, **limit)
-        settings = parse_settings(shlex.split(as_command_line(chosen)))
+        settings = parse_flags(shlex.split(as_command_line(chosen))).settings
         assert settings == Settings.from_json(chosen)
         schedule = Schedule.plan(settings, devices.ranks)
         assert schedule.global_batch >= devices.ranks and schedule.beta2(settings) > 0.95

@@ -47,17 +47,13 @@ def test_rank_0_saves_when_only_another_rank_loses_its_shards(tmp_path):
 def test_a_validation_that_failed_is_made_up_for_and_failed_samples_cost_nothing(tmp_path):
     flags = [*TINY, "--epochs_full_valid", 1, "--max_steps", 12, "--deterministic", "--logdir"]
     whole, cut = tmp_path / "whole", tmp_path / "cut"
-    no_samples = (
-        "import tfglow.training.evaluation as e; fail(e, 'sample_cells', 1, train.UsageError('no room'))"
-    )
+    no_samples = "import tfglow.training.samples as s; fail(s, 'sample_cells', 1, s.UsageError('no room'))"
     result = run_python("-c", FAILING.format(no_samples), *flags, whole)
     assert result.returncode == 0 and "warning: no samples were drawn: no room" in result.output, (
         result.output
     )
 
-    result = run_python(
-        "-c", FAILING.format("fail(train.Training, '_validation_losses', 1, OSError())"), *flags, cut
-    )
+    result = run_python("-c", FAILING.format("fail(train.Validation, '_losses', 1, OSError())"), *flags, cut)
     assert result.returncode == 1 and "step 10 is saved" in result.output, result.output
     assert run_python("-c", FAILING.format(""), *flags, cut).returncode == 0  # with the same kernels
     assert_same_arrays(arrays(newest(cut)), arrays(newest(whole)))
@@ -67,8 +63,8 @@ def test_a_validation_that_failed_is_made_up_for_and_failed_samples_cost_nothing
 def test_a_stop_signal_cuts_a_validation_short_and_the_next_job_makes_up_for_it(tmp_path):
     stop = """
 import signal
-losses = train.Training._validation_losses
-train.Training._validation_losses = lambda *args: (signal.raise_signal(signal.SIGUSR1), losses(*args))[1]"""
+losses = train.Validation._losses
+train.Validation._losses = lambda *args: (signal.raise_signal(signal.SIGUSR1), losses(*args))[1]"""
     flags = [*TINY, "--valid_steps", 2, "--max_steps", 3, "--logdir", tmp_path]
     result = run_python("-c", FAILING.format(stop), *flags)
     assert result.returncode == 75 and "step 2 is saved" in result.output, result.output

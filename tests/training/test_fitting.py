@@ -11,7 +11,7 @@ import tfglow
 from tests.support import read_lines, run_python, run_train
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.images.pictures import write_picture
-from tfglow.train import Training
+from tfglow.training.step_log import StepLog
 
 LABELS = np.arange(60) % 2
 IMAGES = (
@@ -64,14 +64,14 @@ def test_fit_is_the_loop_of_train_py_and_ctrl_c_keeps_its_work(tmp_path, monkeyp
     ]
     assert run_train(tmp_path / "pictures", *words, "--logdir", tmp_path / "command").returncode == 0
 
-    record = Training._record
+    record = StepLog.add
 
     def interrupted(self, *args):
         record(self, *args)
-        if self.metrics.step == 5:
+        if self._run.metrics.step == 5:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Training, "_record", interrupted)
+    monkeypatch.setattr(StepLog, "add", interrupted)
     glow = tfglow.create((8, 8, 1), **flags)
     module = glow.module
     with pytest.raises(KeyboardInterrupt):
@@ -86,14 +86,14 @@ def test_fit_is_the_loop_of_train_py_and_ctrl_c_keeps_its_work(tmp_path, monkeyp
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_an_error_without_a_logdir_keeps_the_work(tmp_path, monkeypatch, capsys, error):
-    record = Training._record
+    record = StepLog.add
 
     def failing(self, *args):
         record(self, *args)
-        if self.metrics.step == 3:
+        if self._run.metrics.step == 3:
             raise error
 
-    monkeypatch.setattr(Training, "_record", failing)
+    monkeypatch.setattr(StepLog, "add", failing)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     glow = tfglow.create((8, 8, 1), **SMALL)
     with pytest.raises(error):

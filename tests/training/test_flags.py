@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tests.support import GOLDEN, TINY, run_python, run_train
-from tfglow.config.flags import as_command_line, ignored_flags, parse_flags, parse_settings
+from tfglow.config.flags import as_command_line, ignored_flags, parse_flags
 from tfglow.config.presets import PRESETS
 from tfglow.config.settings import ModelConfig, Schedule, Settings
 from tfglow.errors import UsageError
@@ -22,7 +22,7 @@ DEFAULTS_OF_2018 = dict(
 
 
 def parse(line):
-    return parse_settings(line.split())
+    return parse_flags(line.split()).settings
 
 
 def test_the_2018_flags_keep_their_names_and_defaults():

@@ -2,29 +2,29 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfglow.config.settings import Schedule, Settings
-from tfglow.training.optimizer import Optimizer, UpdateRule
+from tfglow.config.settings import Settings
+from tfglow.errors import UsageError
+from tfglow.training.optimizer import OPTIMIZERS, Optimizer
 
 pytestmark = pytest.mark.quick
 START, BETA2, LR = np.array([1.0, -2.0, 0.5]), 0.9, 0.1
 
 
-def optimizer_for(**settings):
-    rule = UpdateRule.of(Settings(**settings), Schedule(1, 1, steps_per_epoch=10))._replace(beta2=BETA2)
-    return Optimizer({"w": tf.Variable(START, dtype=tf.float32)}, rule)
+def optimizer_for(beta2=BETA2, **flags):
+    settings = Settings(**flags)
+    return OPTIMIZERS[settings.optimizer]({"w": tf.Variable(START, dtype=tf.float32)}, settings, beta2)
 
 
 def take(optimizer, gradient, square=None):
     squares = {} if square is None else {"w": tf.constant(square, tf.float32)}
-    rates = tf.constant(
-        [optimizer.step_size(LR), optimizer.clip_factor(np.linalg.norm(gradient))], tf.float32
-    )
-    optimizer.update({"w": tf.constant(gradient, tf.float32)}, squares, *rates)
+    numbers = optimizer.numbers(LR, np.linalg.norm(gradient))
+    optimizer.apply({"w": tf.constant(gradient, tf.float32)}, squares, numbers)
+    optimizer.update_ema()
     optimizer.updates += 1
 
 
 def state(optimizer):
-    groups = optimizer.weights, optimizer.first_moment, optimizer.second_moment, optimizer.ema
+    groups = optimizer.weights, *optimizer.state.values(), optimizer.ema
     return np.stack([group["w"].numpy() for group in groups])
 
 
@@ -61,10 +61,28 @@ def test_the_average_is_lent_and_taken_back():
     [("adamax", 1 - 1 / 10, False), ("adamax", 0.85, True), ("adam", 0.85, False), ("adam", 0.5, True)],
 )
 def test_a_rule_whose_steps_can_grow_without_bound_is_warned_of(rule, beta2, warned):
-    optimizer = Optimizer({"w": tf.Variable(START, dtype=tf.float32)}, UpdateRule(rule, 0.9, beta2))
+    optimizer = optimizer_for(beta2, optimizer=rule)
     take(optimizer, [1, 1, 1])
     for _ in range(50):  # as when a unit has gone quiet
         before = state(optimizer)[0]
         take(optimizer, [0, 0, 0])
     assert (abs(state(optimizer)[0] - before).max() > LR) == warned
-    assert ("--polyak_epochs" in optimizer.instability()) == warned
+    assert ("--polyak_epochs" in optimizer.warning()) == warned
+
+
+@pytest.mark.parametrize(
+    ("kept", "words"),
+    [
+        ({"weights": np.zeros(3, "f")}, "has a name that"),
+        ({"../m": np.zeros(3, "f")}, "has a name that"),
+        ({"count": np.zeros(3, int)}, "is int64"),
+        ({"count": np.float32(0)}, "Stack it for 3 steps"),
+    ],
+)
+def test_state_that_no_checkpoint_could_hold_is_refused_at_the_start(kept, words):
+    class Odd(Optimizer):
+        def new_state(self, name, weight):
+            return kept
+
+    with pytest.raises(UsageError, match=words):
+        Odd({"model/0/*/W": tf.Variable(START, dtype=tf.float32)}, Settings(), BETA2)

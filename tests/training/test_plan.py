@@ -1,19 +1,20 @@
 import pytest
 
 from tfglow.cluster.defaults import for_cpu_steps
-from tfglow.config.flags import parse_settings
-from tfglow.training.evaluation import default_side
-from tfglow.training.plan import GIB, cpu_step_seconds, forward_flops, make_plan, streams_of_job
+from tfglow.config.flags import parse_flags
+from tfglow.training.cost import Devices, step_seconds
+from tfglow.training.plan import GIB, forward_flops, make_plan, streams_of_job
+from tfglow.training.samples import default_side
 
 pytestmark = pytest.mark.quick
 
 
 def plan(line, images, gib, on_gpu=True):
-    return make_plan(parse_settings(line.split()), images, gib * GIB, on_gpu)
+    return make_plan(parse_flags(line.split()).settings, images, gib * GIB, on_gpu)
 
 
 def test_the_papers_model_costs_8_gflop_an_image():
-    assert forward_flops(parse_settings(["--preset", "cifar10"]).model_config()) == pytest.approx(
+    assert forward_flops(parse_flags(["--preset", "cifar10"]).settings.model_config()) == pytest.approx(
         8.1e9, rel=0.01
     )
 
@@ -43,7 +44,7 @@ def test_xla_is_on_by_default_only_on_a_gpu():
 
 def test_a_cpu_draws_smaller_grids_of_a_large_model():
     faces, clothes = (
-        parse_settings(["--preset", name]).model_config() for name in ("celeba256", "quickstart")
+        parse_flags(["--preset", name]).settings.model_config() for name in ("celeba256", "quickstart")
     )
     assert [default_side(faces, True), default_side(faces, False), default_side(clothes, False)] == [4, 1, 10]
 
@@ -53,22 +54,22 @@ def test_a_cpu_draws_smaller_grids_of_a_large_model():
     [(64, 16, 2, 2, 8), (64, 128, 32, 32, 4), (64, 7, 2, 1, 7), (512, 16, 2, 2, 8), (512, 128, 32, 1, 32)],
 )
 def test_each_core_takes_its_own_passes_if_memory_allows(width, images, cores, streams, micro_batch):
-    made = make_plan(parse_settings(["--width", str(width)]), images, GIB * 20, False, cores)
+    made = make_plan(parse_flags(["--width", str(width)]).settings, images, GIB * 20, False, cores)
     assert (made.streams, made.micro_batch) == (streams, micro_batch)
 
 
 def test_a_resumed_batch_keeps_the_streams_that_the_threads_were_set_for():
-    settings = parse_settings(["--width", "64"])
+    settings = parse_flags(["--width", "64"]).settings
     streams = streams_of_job(settings, ranks=8, cores=4)
     assert (streams, make_plan(settings, 8, GIB * 20, False, streams=streams).streams) == (4, 4)
 
 
 @pytest.mark.parametrize(
     ("flags", "milliseconds"),
-    [("--preset quickstart", "8"), ("--n_batch_train 16", "91"), ("--preset celeba256", "100")],
+    [("--preset quickstart", "8"), ("--n_batch_train 4", "54"), ("--preset celeba256", "100")],
 )
 def test_horovod_wakes_less_often_for_a_longer_step(flags, milliseconds):
-    seconds = cpu_step_seconds(parse_settings(flags.split()), ranks=2, cores=1)
+    seconds = step_seconds(parse_flags(flags.split()).settings, Devices(ranks=2, cores=1, on_gpu=False))
     assert for_cpu_steps(seconds) == {"HOROVOD_CYCLE_TIME": milliseconds}
 
 

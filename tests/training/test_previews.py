@@ -15,7 +15,7 @@ IMAGES = np.random.default_rng(0).integers(0, 99, (70, 8, 8, 1), np.uint8)
 
 @pytest.mark.quick
 def test_the_intervals_double_and_one_with_a_validation_and_a_grid_needs_no_preview():
-    clock = previews.Previews(*[None] * 5)
+    clock = previews.Previews(*[None] * 4)
     clock.start(1000)
     assert [seconds for seconds in range(300) if clock.due(1000 + seconds)] == [30, 60, 120, 240]
     clock.validated()

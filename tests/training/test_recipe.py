@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
-from tfglow.config.flags import ignored_flags, parse_flags, parse_settings
+from tfglow.config.flags import ignored_flags, parse_flags
 from tfglow.config.resolver import Origin, settings_of
 from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, UsageError
@@ -21,9 +21,9 @@ EVERY_OPTION = [
 
 @pytest.mark.quick
 def test_flags_win_over_the_preset_and_that_over_the_recipe():
-    settings = parse_settings(
+    settings = parse_flags(
         ["--preset", "cifar10-modern", "--dequantization", "uniform", "--epochs_warmup=2"]
-    )
+    ).settings
     assert (settings.dequantization, settings.logit, settings.optimizer) == ("uniform", 0.05, "adam")
     assert settings.warmup_steps == -1
     assert settings_of({"recipe": 2018}) == settings_of({}) and not Settings().later_options
@@ -71,9 +71,9 @@ def test_the_flow_plus_plus_preset_and_its_page_agree_with_that_model():
     # From flows/run_cifar.py in the authors' repository, aravindsrinivas/flowpp.
     theirs = dict(width=96, blocks=10, components=32, noise_depth=4, global_batch=64, lr=3e-4)
     theirs |= dict(warmup_steps=2000, clip_norm=1, optimizer="adam", dal=0)
-    settings = parse_settings(["--preset", "cifar10-modern"])
+    settings = parse_flags(["--preset", "cifar10-modern"]).settings
     assert settings.to_json().items() >= theirs.items()
-    page = (ROOT / "docs" / "modern.md").read_text()
+    page = (ROOT / "docs" / "training.md").read_text()
     assert settings.depth * settings.n_levels == 10 and "ten couplings where Flow++ has nine" in page
     assert "3.08" in page and "importance-weighted" in page
 

@@ -96,9 +96,9 @@ def test_with_nothing_but_damage_the_run_does_not_start_over(tmp_path):
 @pytest.mark.parametrize("file", ["checkpoints/step-00000020/checkpoint.json", "config.json"])
 def test_a_newer_format_is_refused_by_name(tmp_path, file):
     path = trained(tmp_path, 10, 20) / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     before = contents(tmp_path)
-    with pytest.raises(CheckpointError, match=r"newer format: tfglow-\w+ version 3"), job(tmp_path):
+    with pytest.raises(CheckpointError, match=r"newer format: tfglow-\w+ version 99"), job(tmp_path):
         pass
     assert contents(tmp_path) == before
 

@@ -12,10 +12,10 @@ from tests.model.test_later_layers import EVERYTHING
 from tests.model.test_layers import SMALL, flat, perturbed
 from tests.support import GOLDEN
 from tfglow import tfops
-from tfglow.config.settings import Permutation
+from tfglow.config.settings import Permutation, Settings
 from tfglow.data_loaders import Batch
 from tfglow.training import allreduce
-from tfglow.training.optimizer import Optimizer, UpdateRule
+from tfglow.training.optimizer import Adamax
 from tfglow.training.plan import Plan
 from tfglow.training.step import Step
 
@@ -31,7 +31,7 @@ def make_step(ranks=None, model=None, clip_norm=0.0, **plan):
     glow = perturbed(tf.float32, **({"width": 16, "image_shape": SHAPE[1:]} | (model or {})))
     return Step(
         glow,
-        Optimizer(glow.store.trained, UpdateRule("adamax", 0.9, 0.99, clip_norm=clip_norm)),
+        Adamax(glow.store.trained, Settings(clip_norm=clip_norm), beta2=0.99),
         dataclasses.replace(PLAN, **plan),
         ranks,
     )
@@ -100,7 +100,7 @@ def test_one_factorisation_gives_the_determinant_and_the_inverse():
 
 def state_of(step):
     optimizer = step._optimizer
-    return flat([optimizer.weights, optimizer.first_moment, optimizer.second_moment, optimizer.ema]).numpy()
+    return flat([optimizer.weights, *optimizer.state.values(), optimizer.ema]).numpy()
 
 
 def test_a_step_that_is_not_finite_changes_nothing():

@@ -10,7 +10,7 @@ import pytest
 from tests.support import GOLDEN, read_lines, run_tfglow, run_train
 from tfglow.checkpoints import read_model
 from tfglow.checkpoints.reading import read_settings
-from tfglow.config.flags import parse_flags, parse_settings
+from tfglow.config.flags import parse_flags
 from tfglow.config.resolver import Origin
 from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, UsageError
@@ -33,8 +33,9 @@ augment = ["crop", "flip"]
 def test_a_toml_file_gives_flags_and_those_beside_it_win(tmp_path, encoding, newline):
     (tmp_path / "a.toml").write_text(TOML, encoding, newline=newline)
     line = "--problem mnist --lr 0.002 --learntop --image_size 8 --augment flip,crop"
-    assert parse_settings(["--config", str(tmp_path / "a.toml"), "--image_size", "8"]) == parse_settings(
-        line.split()
+    assert (
+        parse_flags(["--config", str(tmp_path / "a.toml"), "--image_size", "8"]).settings
+        == parse_flags(line.split()).settings
     )
 
 
@@ -56,13 +57,13 @@ def test_a_toml_file_gives_flags_and_those_beside_it_win(tmp_path, encoding, new
 def test_a_wrong_file_is_refused(tmp_path, text, words):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(UsageError, match=words):
-        parse_settings(["--config", str(tmp_path / "a.toml")])
+        _ = parse_flags(["--config", str(tmp_path / "a.toml")]).settings
 
 
 @pytest.mark.quick
 def test_data_alone_means_the_auto_preset():
     assert parse_flags(["pictures"]).given == {"preset": "auto", "problem": "custom", "data_dir": "pictures"}
-    assert parse_settings(["pictures", "--image_size", "28"]).n_levels == 2
+    assert parse_flags(["pictures", "--image_size", "28"]).settings.n_levels == 2
     with pytest.raises(UsageError, match="takes no value"):
         parse_flags(["--learntop", "1"])
     with pytest.raises(UsageError, match="both"):
@@ -132,9 +133,9 @@ def test_the_folder_alone_resumes_from_anywhere(first_run, tmp_path):
 
 
 def test_a_config_json_repeats_its_run(first_run):
-    settings = parse_settings(
+    settings = parse_flags(
         ["--config", str(first_run / "run" / "config.json"), "--logdir", "new", "--epochs", "3"]
-    )
+    ).settings
     assert (settings.width, settings.hang_timeout, settings.logdir, settings.max_steps) == (8, 77, "new", 0)
 
 

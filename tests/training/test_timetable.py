@@ -1,6 +1,6 @@
 import pytest
 
-from tfglow.config.flags import parse_settings
+from tfglow.config.flags import parse_flags
 from tfglow.config.settings import Schedule
 from tfglow.errors import UsageError
 from tfglow.training.metrics import Metrics
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.quick
 
 
 def timetable(line, n_images=500, **counters):
-    settings = parse_settings(f"--global_batch 10 {line}".split())
+    settings = parse_flags(f"--global_batch 10 {line}".split()).settings
     schedule = Schedule.plan(settings, 1)
     return Timetable(settings, schedule, Metrics(schedule, **counters), n_images)
 
@@ -27,13 +27,13 @@ def test_cosine_follows_the_limit_that_is_nearer():
     assert timetable(line, step=50, elapsed=1).learning_rate() == pytest.approx(0.505)
     assert timetable(line, step=1, elapsed=500).learning_rate() == pytest.approx(0.01)
     with pytest.raises(UsageError, match="decays by the clock"):
-        require_repeatable(parse_settings(f"{line} --deterministic".split()))
+        require_repeatable(parse_flags(f"{line} --deterministic".split()).settings)
 
 
 def test_cosine_needs_an_end():
     with pytest.raises(UsageError, match="--max_minutes"):
-        require_an_end(parse_settings(["--lr_schedule", "cosine"]))
-    require_an_end(parse_settings(["--lr_schedule", "cosine", "--epochs", "3"]))
+        require_an_end(parse_flags(["--lr_schedule", "cosine"]).settings)
+    require_an_end(parse_flags(["--lr_schedule", "cosine", "--epochs", "3"]).settings)
 
 
 @pytest.mark.parametrize(

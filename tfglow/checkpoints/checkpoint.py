@@ -25,7 +25,7 @@ from tfglow.checkpoints.arrays import (
     write_arrays,
 )
 from tfglow.config.problems import Loader, get_problem
-from tfglow.config.settings import ModelConfig, Schedule, Scope, Settings
+from tfglow.config.settings import NEWEST_VERSION, ModelConfig, Schedule, Scope, Settings
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.ranges import check_number, check_whole
 from tfglow.system.files import atomic_file, format_header, has_format, os_errors, sync
@@ -33,9 +33,8 @@ from tfglow.system.progress import tell
 
 Manifest = dict[str, Any]
 
-CHECKPOINT_FORMAT, WEIGHTS_FORMAT, VERSION = "tfglow-checkpoint", "tfglow-weights", 2
+CHECKPOINT_FORMAT, WEIGHTS_FORMAT = "tfglow-checkpoint", "tfglow-weights"
 MANIFEST = "checkpoint.json"
-GROUPS = ("weights", "average", "first_moment", "second_moment")
 METADATA_KEY = "tfglow"  # holds an export's manifest
 MAX_JSON_BYTES = 2**24
 MAX_COUNT = 2**63 - 1  # of stored steps and images
@@ -82,7 +81,7 @@ class Snapshot:
     best_loss: float  # infinite before the first validation
     data_fingerprint: str
     extra: dict[str, Any]  # the loop's counters and sums
-    arrays: dict[str, Arrays] = field(repr=False)  # weights, average, first_moment, second_moment
+    arrays: dict[str, Arrays] = field(repr=False)  # weights, average, and the optimiser's state by its names
     class_names: tuple[str, ...] = ()
     calibrations: dict[str, Any] = field(default_factory=dict, repr=False)  # for weights and average
     probe: dict[str, Any] = field(default_factory=dict, repr=False)  # see probe.py
@@ -157,11 +156,12 @@ def read_group(folder: Path, manifest: Manifest, group: str, on_progress: OnProg
 
 
 def read_checkpoint(
-    folder: Path, groups: Iterable[str] = GROUPS, on_progress: OnProgress = lambda: None
+    folder: Path, groups: Iterable[str] | None = None, on_progress: OnProgress = lambda: None
 ) -> Snapshot:
-    """Return the checkpoint with these groups of arrays, each checked against its checksum."""
+    """Return the checkpoint with these groups of arrays, or with all, each checked against its checksum."""
     manifest = read_manifest(folder)
     settings, schedule = _settings_and_schedule(manifest, folder / MANIFEST)
+    groups = manifest["arrays"] if groups is None else groups
     arrays = {group: read_group(folder, manifest, group, on_progress) for group in groups}
     facts = {key: manifest[key] for key in RUN_KEYS}
     facts |= {key: manifest.get(key, {}) for key in ("calibrations", "probe")}
@@ -270,13 +270,16 @@ def _parse_json(text: str | bytes, path: Path) -> Any:
 
 def _checked_manifest(body: Any, format: str, keys: dict[str, Any], path: Path) -> Manifest:
     """Return the manifest in parsed JSON, after checking its header, its checksum and the types of `keys`."""
-    if not has_format(body, format, VERSION, path, CheckpointError):
+    if not has_format(body, format, NEWEST_VERSION, path, CheckpointError):
         raise DamagedError(path, f"it does not have the format {format}")
     if body.pop("checksum", None) != _json_checksum(body):
         raise DamagedError(path, "its checksum is wrong")
     manifest = json.loads(json.dumps(body), object_hook=_untag)
-    if wrong := [key for key, kind in keys.items() if not isinstance(manifest.get(key), kind)]:
-        raise DamagedError(path, f"its {wrong[0]} is missing, or of the wrong type")
+    for key, kind in keys.items():
+        if not isinstance(manifest.get(key), kind):
+            raise DamagedError(path, f"its {key} is missing, or of the wrong type")
+    if not all(group.isidentifier() for group in manifest["arrays"]):
+        raise DamagedError(path, "it names a group of arrays that cannot be a file beside it")
     return manifest
 
 

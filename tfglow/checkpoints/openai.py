@@ -132,7 +132,8 @@ def _read_start(path: Path) -> str:
 def stated_settings(folder: Path) -> Settings | None:
     """Return the settings as the file beside a checkpoint gives them, or None if there is no usable one."""
     with suppress(UsageError):  # `--restore_path` can do without, given the flags
-        if path := _settings_path(folder):
+        path = _settings_path(folder)
+        if path:
             return _parse_settings(path, lambda text: None)[0]
     return None
 

@@ -1,5 +1,7 @@
 """Opening whatever a user calls a model: a run, a checkpoint, an export or a 2018 checkpoint."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tfglow.checkpoints import openai
@@ -36,8 +38,7 @@ def read_model(
     `ema` chooses between the raw weights and their EMA. By default the best checkpoint gives those that
     validated best, and `step-N` the raw ones. `on_progress` is called whenever the read advances.
     """
-    path = _model_path(path)
-    with os_errors(CheckpointError, "read", path):
+    with _model_at(path) as path:
         stored = _read_ours(path, ema, on_progress)
         stored = stored or openai.read_model(_prefix(path), bool(ema), on_progress)
     _refuse_oversized_settings(stored)
@@ -46,17 +47,15 @@ def read_model(
 
 def read_weights(path: str | Path, on_progress: OnProgress = lambda: None) -> Arrays:
     """Return the weights of `read_model` alone. For these a 2018 checkpoint needs no settings beside it."""
-    path = _model_path(path)
-    with os_errors(CheckpointError, "read", path):
+    with _model_at(path) as path:
         ours = _read_ours(path, None, on_progress)
         return ours.weights if ours else openai.read_weights(_prefix(path), False, on_progress)[0]
 
 
 def read_model_manifest(path: str | Path) -> Manifest:
     """Return a model's manifest, without its weights. That of a 2018 checkpoint is empty."""
-    path = _model_path(path)
-    with os_errors(CheckpointError, "read", path):
-        found = _find_ours(path, [], lambda: None)
+    with _model_at(path) as path:
+        found = _find_ours(path)
         if found is None:
             return {}
         return export_manifest(found) if isinstance(found, Path) else read_manifest(found.path)
@@ -64,9 +63,8 @@ def read_model_manifest(path: str | Path) -> Manifest:
 
 def read_settings(path: str | Path) -> Settings | None:
     """Return a model's settings without its weights or TensorFlow; None for a bare 2018 checkpoint."""
-    path = _model_path(path)
-    with os_errors(CheckpointError, "read", path):
-        found = _find_ours(path, [], lambda: None)
+    with _model_at(path) as path:
+        found = _find_ours(path)
         if found is None:
             return openai.stated_settings(_prefix(path).parent)
         return export_settings(found) if isinstance(found, Path) else found.snapshot.settings
@@ -89,14 +87,17 @@ def _refuse_oversized_settings(stored: StoredModel) -> None:
         )
 
 
-def _model_path(given: str | Path) -> Path:
-    """Return the path, or its folder if it is a file that is only part of a model."""
+@contextmanager
+def _model_at(given: str | Path) -> Iterator[Path]:
+    """Yield the path, or its folder if it is a file that is only part of a model. OSErrors become ours."""
     path = Path(given).expanduser()
     with os_errors(CheckpointError, "read", path):
-        return path.parent if path.name in PARTS_OF_A_MODEL and path.is_file() else path
+        yield path.parent if path.name in PARTS_OF_A_MODEL and path.is_file() else path
 
 
-def _find_ours(path: Path, groups: list[str], on_progress: OnProgress) -> Found | Path | None:
+def _find_ours(
+    path: Path, groups: Sequence[str] = (), on_progress: OnProgress = lambda: None
+) -> Found | Path | None:
     """Return the checkpoint at `path`, with these groups of arrays; or the file of an export."""
     if not path.is_dir():
         return path if _is_safetensors(path) else None
@@ -111,7 +112,7 @@ def _find_ours(path: Path, groups: list[str], on_progress: OnProgress) -> Found 
 
 def _has_better_ema(path: Path) -> bool:
     """Return whether `path` means a run's best checkpoint, and its EMA validated best."""
-    found = _find_ours(path, [], lambda: None)
+    found = _find_ours(path)
     if not isinstance(found, Found) or path.name.startswith("step-"):
         return False
     best = found.snapshot.best
@@ -147,7 +148,8 @@ def _is_safetensors(path: Path) -> bool:
 
 def _prefix(path: Path) -> Path:
     """Return the 2018 checkpoint at `path`, or raise an error that says what is there instead."""
-    if prefix := openai.find_prefix(path):
+    prefix = openai.find_prefix(path)
+    if prefix:
         return prefix
     if not path.exists():
         raise CheckpointError(f"{path} does not exist", fix=KINDS)

@@ -140,7 +140,7 @@ class BackgroundWriter:
         self._tasks.put(None)
 
     def _work(self) -> None:
-        while task := self._tasks.get():
+        for task in iter(self._tasks.get, None):
             try:
                 task()
             except BaseException as error:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from tfglow.checkpoints import checkpoint
 from tfglow.checkpoints.arrays import DamagedError, OnProgress
-from tfglow.checkpoints.checkpoint import GROUPS, MANIFEST, Manifest, Snapshot
+from tfglow.checkpoints.checkpoint import MANIFEST, Manifest, Snapshot
 from tfglow.errors import CheckpointError
 from tfglow.system.files import PARTIAL, sync, unused_path
 
 BEST = "best"
 UNCONFIRMED = "unconfirmed"  # an empty file, there until a finite loss has followed the checkpoint
-FILES = {MANIFEST, UNCONFIRMED, *(f"{group}.safetensors" for group in GROUPS)}
+TELLING_FILES = (MANIFEST, UNCONFIRMED, "weights.safetensors", "average.safetensors")  # of a checkpoint
 REPLACED = ".tfglow-replaced-"  # starts a checkpoint's name while its successor moves in
 
 
@@ -41,9 +41,10 @@ class Store:
         found = {}
         for path in self.folder.iterdir() if self.folder.is_dir() else ():
             match = re.fullmatch(r"step-(\d{8,})", path.name)
-            if match and any((path / name).exists() for name in FILES):
+            if match and any((path / name).exists() for name in TELLING_FILES):
                 found[path] = int(match[1])
-        if best := _manifest(self.folder / BEST):
+        best = _manifest(self.folder / BEST)
+        if best:
             found[self.folder / BEST] = best["step"]
         return dict(sorted(found.items(), key=lambda item: (-item[1], item[0].name == BEST)))
 
@@ -52,11 +53,11 @@ class Store:
         manifests = filter(None, map(_manifest, self.steps()))
         return next((manifest["data_fingerprint"] for manifest in manifests), None)
 
-    def newest(self, groups: Iterable[str], on_progress: OnProgress) -> Found | None:
+    def newest(self, groups: Iterable[str] | None, on_progress: OnProgress) -> Found | None:
         """Read the newest checkpoint that is whole. Changes nothing."""
         return self._first_whole(self.steps, groups, on_progress)
 
-    def best(self, groups: Iterable[str], on_progress: OnProgress) -> Found | None:
+    def best(self, groups: Iterable[str] | None, on_progress: OnProgress) -> Found | None:
         """Read the best checkpoint, or else the newest that is whole. Changes nothing."""
 
         def best_first() -> list[Path]:
@@ -67,10 +68,13 @@ class Store:
         return self._first_whole(best_first, groups, on_progress)
 
     def _first_whole(
-        self, candidates: Callable[[], Iterable[Path]], groups: Iterable[str], on_progress: OnProgress
+        self, candidates: Callable[[], Iterable[Path]], groups: Iterable[str] | None, on_progress: OnProgress
     ) -> Found | None:
         damaged: dict[Path, DamagedError] = {}
-        while path := next((path for path in candidates() if path not in damaged), None):
+        while True:
+            path = next((path for path in candidates() if path not in damaged), None)
+            if path is None:
+                break
             try:
                 return Found(path, checkpoint.read_checkpoint(path, groups, on_progress), damaged)
             except DamagedError as error:
@@ -115,7 +119,9 @@ class Store:
         last_good = next((path for path in steps if is_good(path)), None)
         for path in list(steps)[keep:]:
             manifest = _manifest(path)
-            if path != last_good and manifest and manifest["step"] == steps[path] and _only_ours(path):
+            if path == last_good or not manifest:
+                continue
+            if manifest["step"] == steps[path] and _only_ours(path, manifest):
                 self._remove(path)
 
     def roll_back(self) -> Path | None:
@@ -154,7 +160,8 @@ class Store:
 
     def _retire(self, replaced: Path) -> None:
         """Remove a replaced checkpoint, or set it aside if it holds more than our files."""
-        if _manifest(replaced) and _only_ours(replaced):
+        manifest = _manifest(replaced)
+        if manifest and _only_ours(replaced, manifest):
             self._remove(replaced)
         else:
             self.set_aside(replaced, "replaced")
@@ -168,10 +175,10 @@ def is_good(path: Path) -> bool:
     return not (path / UNCONFIRMED).exists()
 
 
-def _only_ours(path: Path) -> bool:
-    return not path.is_symlink() and all(
-        file.name in FILES or file.name.startswith(PARTIAL) for file in path.iterdir()
-    )
+def _only_ours(path: Path, manifest: Manifest) -> bool:
+    ours = {MANIFEST, UNCONFIRMED, *(f"{group}.safetensors" for group in manifest["arrays"])}
+    others = [file for file in path.iterdir() if file.name not in ours and not file.name.startswith(PARTIAL)]
+    return not others and not path.is_symlink()
 
 
 def _manifest(path: Path) -> Manifest | None:
@@ -183,7 +190,7 @@ def _manifest(path: Path) -> Manifest | None:
 def _holds_arrays_of(path: Path, manifest: Manifest, on_progress: OnProgress) -> bool:
     with suppress(DamagedError):
         if checkpoint.read_manifest(path)["arrays"] == manifest["arrays"]:
-            for group in GROUPS:  # one at a time, to spare memory
+            for group in manifest["arrays"]:  # one at a time, to spare memory
                 checkpoint.read_group(path, manifest, group, on_progress)
             return True
     return False

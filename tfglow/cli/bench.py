@@ -8,10 +8,12 @@ from contextlib import closing
 from typing import Any
 
 from tfglow import train
+from tfglow.cluster import Job
 from tfglow.config.flags import add_training_flags, resolve_arguments
 from tfglow.config.resolver import Origin, Resolved
 from tfglow.ranges import whole
 from tfglow.training.run import Run
+from tfglow.training.setup import start_job
 
 REPORT = """\
 training:    {train_images_per_second:.2f} images/s, {plan}
@@ -44,21 +46,21 @@ def run(args: argparse.Namespace) -> None:
         asked = asked.add(Origin.COMMAND_LINE, synthetic)
     # A profile is the one thing worth keeping, and needs a folder that outlives the run.
     folder = tempfile.mkdtemp(prefix="tfglow-profile-") if asked.values["profile_steps"] else ""
-    with train.start_job(asked, report_dir=None) as job, tempfile.TemporaryDirectory() as scratch:
+    with start_job(asked, report_dir=None) as job, tempfile.TemporaryDirectory() as scratch:
         asked = asked.add(Origin.COMMAND_LINE, {"logdir": folder or scratch, "inference": False})
         figures = _measure(job, asked, args.steps + 1, [f"--{name}" for name in IGNORED if name in args])
         if figures:
             print(json.dumps(figures) if args.json else REPORT.format(**figures))
 
 
-def _measure(job: train.Job, asked: Resolved, steps: int, ignored: list[str]) -> dict[str, Any] | None:
-    world, resolved, data, collectives = train.join(job, asked)
+def _measure(job: Job, asked: Resolved, steps: int, ignored: list[str]) -> dict[str, Any] | None:
+    world, resolved, data = train.join(job, asked)
     settings = dataclasses.replace(resolved.settings, max_steps=steps, epochs=steps, max_passes=0)
     if ignored:
         world.say(f"warning: no effect, as bench only times --steps steps: {', '.join(ignored)}")
     from tfglow.training.benchmark import measure
 
     with closing(Run.open(settings, data.fingerprint, world)) as run:
-        training = train.Training(settings, data, world, collectives, run)
-        figures = measure(training.steps(), training.learner, run.schedule.global_batch, world, collectives)
+        training = train.Training(run, data, world)
+        figures = measure(training.steps(), training.learner, run.schedule.global_batch, world)
     return figures if world.rank == 0 else None

@@ -21,7 +21,7 @@ from tfglow.system.communicator import SingleProcess
 from tfglow.system.files import strict_json
 from tfglow.system.progress import tell
 from tfglow.training.logs import STEPS, VALIDATIONS, read_records
-from tfglow.training.run import read_config, stored_flags, stored_origins
+from tfglow.training.run_folder import read_config, stored_flags, stored_origins
 
 Facts = dict[str, Any]
 
@@ -35,28 +35,26 @@ def add_arguments(parser: options.Parser) -> None:
 
 
 def run(args: options.Args) -> None:
-    path: Path = args.path
-    if find_sets(path, "train"):
-        facts = _shards(path)
-    elif (path / "checkpoints").is_dir():
-        facts = _run(path)
-    elif categories := [name for name in listing(path) if find_sets(path / name, "train")]:
-        raise UsageError(
-            f"{path} has its shards in subfolders", fix=f"Give one of them: {short_list(categories)}."
-        )
-    elif _holds_only_pictures(path):
-        raise UsageError(
-            f"{path} holds pictures, not a model or shards",
-            fix="`tfglow convert` makes shards of them, and `tfglow train` takes them as they are.",
-        )
+    facts = {"path": str(args.path)} | _facts(args.path)
+    if args.json:
+        print(strict_json(facts))
     else:
-        facts = _model(path)
-    facts = {"path": str(path)} | facts
-    print(
-        strict_json(facts)
-        if args.json
-        else "\n".join(f"{name + ':':<18}{text}" for name, text in _lines(facts))
-    )
+        print("\n".join(f"{name + ':':<18}{text}" for name, text in _lines(facts)))
+
+
+def _facts(path: Path) -> Facts:
+    if find_sets(path, "train"):
+        return _shards(path)
+    if (path / "checkpoints").is_dir():
+        return _run(path)
+    categories = [name for name in listing(path) if find_sets(path / name, "train")]
+    if categories:
+        fix = f"Give one of them: {short_list(categories)}."
+        raise UsageError(f"{path} has its shards in subfolders", fix=fix)
+    if _holds_only_pictures(path):
+        fix = "`tfglow convert` makes shards of them, and `tfglow train` takes them as they are."
+        raise UsageError(f"{path} holds pictures, not a model or shards", fix=fix)
+    return _model(path)
 
 
 def _holds_only_pictures(path: Path) -> bool:
@@ -75,13 +73,7 @@ def _shards(root: Path) -> Facts:
         shapes = sorted(shards.first_shapes(shards=4, each=4))
         size = sum(path.stat().st_size for path in shards.paths)
         sets.append(
-            {
-                "split": shards.split,
-                "images": sum(counts),
-                "shapes": shapes,
-                "shards": len(counts),
-                "bytes": size,
-            }
+            dict(split=shards.split, images=sum(counts), shapes=shapes, shards=len(counts), bytes=size)
         )
     largest = {each["split"]: each for each in sets}
     shapes = largest["train"]["shapes"]
@@ -156,7 +148,8 @@ def _lines(facts: Facts) -> list[tuple[str, str]]:
         return short_list("x".join(map(str, shape)) for shape in many)
 
     lines = [(facts["kind"], facts["path"])]
-    if (units := Units(facts["value_type"], *facts["value_range"])) != PICTURES:
+    units = Units(facts["value_type"], *facts["value_range"])
+    if units != PICTURES:
         lines.append(("values", str(units)))
     if facts["kind"] == "shards":
         for each in facts["sets"]:

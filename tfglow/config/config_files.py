@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tfglow.config.settings import Settings, parse_value
+from tfglow.config.settings import NEWEST_VERSION, Settings, parse_value
 from tfglow.errors import UsageError, did_you_mean
 from tfglow.system.files import decode_text, has_format, os_errors
 from tfglow.system.progress import tell
 
-RUN_CONFIG, RUN_FORMAT, RUN_VERSION = "config.json", "tfglow-run", 2
+RUN_CONFIG, RUN_FORMAT = "config.json", "tfglow-run"
 MAX_BYTES = 2**24
 ONE_JOB_ONLY = ("verbose", "profile_steps", "inference", "overwrite")
 EXAMPLE = 'Write one flag to a line, without its dashes, as in: lr = 0.001, or problem = "mnist".'
@@ -32,11 +32,12 @@ def read_flags(given: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         fix = "Correct the file." if is_json else EXAMPLE
         raise UsageError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}", fix=fix) from None
-    if has_format(content, RUN_FORMAT, RUN_VERSION, path, UsageError):
+    if has_format(content, RUN_FORMAT, NEWEST_VERSION, path, UsageError):
         return flags_of_run(content, path)
     if not content:
         raise UsageError(f"{path} holds no flags", fix=EXAMPLE)
-    if tables := [name for name, value in content.items() if isinstance(value, dict)]:
+    tables = [name for name, value in content.items() if isinstance(value, dict)]
+    if tables:
         raise UsageError(f"{path} has the table [{tables[0]}]", fix="Put all flags at the top of the file.")
     require_known(content, f"in {path}, ")
     try:

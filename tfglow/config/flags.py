@@ -95,11 +95,6 @@ def parse_flags(argv: Sequence[str], prog: str = "train.py") -> Resolved:
     return resolve_arguments(parser.parse_args(argv))
 
 
-def parse_settings(argv: Sequence[str], prog: str = "train.py") -> Settings:
-    """Return the settings of a command line for a new run. Raises UsageError if it is wrong."""
-    return parse_flags(argv, prog).settings
-
-
 def as_command_line(values: Mapping[str, Any]) -> str:
     """Return settings as the flags that would give them."""
     words: list[str] = []

@@ -32,6 +32,9 @@ BIN_MARGIN = 1 / 16  # the share of its bin by which an encoded pixel stays off 
 MAX_COMPONENTS, MAX_BLOCKS = 256, 256
 # A model that sets any of these is not the 2018 program's; see `Settings.later_options`.
 LATER_OPTIONS = ("logit", "scale_bound", "dequantization", "network", "condition")
+OPTIMIZERS_OF_2018 = ("adamax", "adam", "adam2")
+OWN_PREFIX = "own:"  # starts the stored --optimizer of a run that was given a class; see own_code.py
+NEWEST_VERSION = 3  # of checkpoints, exports and config.json; see `Settings.format_version`
 
 SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 # Not settings: the 2018 program works these out from its flags, and logs them beside the flags.
@@ -261,7 +264,7 @@ class Settings:
     max_passes: float = flag(0.0, JOB, "end after this many passes over the data; 0 is no limit", least=0)
     patience: int = flag(0, JOB, "end after this many validations without a new best; 0 is never", least=0)
 
-    optimizer: str = flag("adamax", RUN, "the update rule", choices=("adamax", "adam", "adam2"))
+    optimizer: str = flag("adamax", RUN, "the update rule", choices=OPTIMIZERS_OF_2018)
     lr: float = flag(0.001, JOB, "learning rate after the warm-up", least=0)
     lr_schedule: str = flag(
         "constant", JOB, "after the warm-up; cosine falls to a hundredth of --lr at the run's end",
@@ -374,7 +377,14 @@ class Settings:
     @property
     def format_version(self) -> int:
         """The version of the files that store this model: the oldest whose readers understand it."""
+        if self.optimizer not in OPTIMIZERS_OF_2018:
+            return 3
         return 2 if self.later_options else 1
+
+    @property
+    def least_beta2(self) -> float:
+        """The decay below which an optimiser's divisor fades faster than the momentum that it divides."""
+        return self.beta1 if self.optimizer == "adamax" else self.beta1**2
 
     @property
     def size(self) -> Size | None:
@@ -450,12 +460,14 @@ class Settings:
     def from_json(cls, values: Mapping[str, Any], warn: Callable[[str], None] = warnings.warn) -> Self:
         """Read what `to_json` or the 2018 program wrote. Unknown keys and nulls are left out, and named."""
         fields = {field.name: field for field in dataclasses.fields(cls)}
-        if unknown := [name for name in values if name not in fields and name not in DERIVED_IN_2018]:
+        unknown = [name for name in values if name not in fields and name not in DERIVED_IN_2018]
+        if unknown:
             hints = "".join(did_you_mean(str(name), fields) for name in unknown[:MAX_NAMED])
             warn(f"unknown settings are left out: {short_list(map(repr, unknown), 50)}. {hints}".strip())
         given = {name: values[name] for name in fields if values.get(name) is not None}
-        nulls = [name for name in values if name in fields and name not in given]
-        if nulls := [name for name in nulls if fields[name].default not in ("", None)]:
+        left_out = [name for name in values if name in fields and name not in given]
+        nulls = [name for name in left_out if fields[name].default not in ("", None)]
+        if nulls:
             warn(f"null settings take their defaults: {', '.join(nulls)}")
         return cls(**{name: parse_value(name, value) for name, value in given.items()})
 
@@ -564,7 +576,8 @@ def _check_setting(field: dataclasses.Field, value: Any) -> None:
     name, limits = field.name, field.metadata
     if "least" in limits and not isinstance(value, Real):
         raise UsageError(f"--{name} is {value!r}", fix="Give a number.")
-    if "choices" in limits and value not in limits["choices"]:
+    is_own_class = name == "optimizer" and str(value).startswith(OWN_PREFIX)
+    if "choices" in limits and value not in limits["choices"] and not is_own_class:
         choices = ", ".join(map(str, limits["choices"]))
         raise UsageError(f"--{name} {value} is not a choice", fix=f"Use one of {choices}.")
     if isinstance(value, float) and not math.isfinite(value):
@@ -579,7 +592,8 @@ def _check_setting(field: dataclasses.Field, value: Any) -> None:
 def _augmentations_in_order(text: str) -> str:
     """Return the value of --augment in its one stored spelling."""
     names = {name.strip() for name in str(text).lower().split(",")} - {"", "none"}
-    if unknown := sorted(names.difference(AUGMENTATIONS)):
+    unknown = sorted(names.difference(AUGMENTATIONS))
+    if unknown:
         fix = f"{did_you_mean(unknown[0], AUGMENTATIONS)}Use none, or any of {','.join(AUGMENTATIONS)}."
         raise UsageError(f"--augment {unknown[0]} is not known", fix=fix)
     return ",".join(name for name in AUGMENTATIONS if name in names)

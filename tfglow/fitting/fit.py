@@ -18,6 +18,7 @@ from tfglow.checkpoints.store import Store
 from tfglow.cluster import World
 from tfglow.cluster.script import Stopped, script_job
 from tfglow.config.config_files import require_known
+from tfglow.config.own_code import OwnCode
 from tfglow.config.presets import AUTO, PRESETS
 from tfglow.config.resolver import Origin, Resolved, resolve
 from tfglow.config.settings import MAX_CLASSES, Flags, Scope, Settings
@@ -30,10 +31,11 @@ from tfglow.inference import LoadedGlow, inputs
 from tfglow.inference.flow import IN_MEMORY
 from tfglow.system.communicator import Phase
 from tfglow.system.progress import tell
-from tfglow.train import Training, start_device
+from tfglow.train import Training
 from tfglow.training.logs import STEPS, VALIDATIONS, read_records
+from tfglow.training.report import Report
 from tfglow.training.run import Run
-from tfglow.training.setup import open_job, settle
+from tfglow.training.setup import open_job, settle, start_device
 from tfglow.training.stored_settings import require_fit
 
 History = dict[str, list[dict[str, Any]]]
@@ -58,6 +60,10 @@ def fit(
 ) -> History:
     """Train `glow`, and hand the result to `take`. See `LoadedGlow.fit`."""
     is_path, is_trained = isinstance(data, str | os.PathLike), glow.is_initialized
+    chosen = flags.get("optimizer")
+    own = OwnCode(glow.config.network, glow.config.layer, chosen if isinstance(chosen, type) else None)
+    if own.optimizer:
+        flags = flags | {"optimizer": None}
     asked = _asked(glow, flags, os.fspath(data) if is_path else "", is_trained)
     if is_path and labels is not None:
         raise UsageError("labels go with an array, not with a path", fix="Put each class in a subfolder.")
@@ -68,25 +74,24 @@ def fit(
 
     def keep(stored: StoredModel) -> None:
         source = stored.source if is_kept else IN_MEMORY
-        take(dataclasses.replace(stored, source=source, network=glow.config.network))
+        take(dataclasses.replace(stored, source=source, network=own.network, layer=own.layer))
 
     with (
         script_job(job.startup_timeout, job.hang_timeout, report_dir, job.verbose) as world,
         nullcontext(job.logdir) if is_kept else _temporary_folder() as logdir,
     ):
-        resolved = settle(asked.add(Origin.ARGUMENT, {"logdir": logdir}), world)
+        resolved = settle(asked.add(Origin.ARGUMENT, {"logdir": logdir}), world, own)
         given = None if is_path else (data, labels)
         arrays = world.together(lambda: _arrays(glow, given, validation, resolved.settings))
         resolved, dataset = open_job(resolved, world, arrays, glow.data_fingerprint if is_trained else None)
         settings = resolved.settings
         # Threads can be set only before TensorFlow starts, and all ranks must round alike.
-        collectives = start_device(settings, world, not any(world.allgather("tensorflow" in sys.modules)))
+        start_device(settings, world, not any(world.allgather("tensorflow" in sys.modules)))
         with closing(Run.open(settings, dataset.fingerprint, world, resolved.origins)) as run:
             if is_trained and not run.resumed:
                 with world.phase(Phase.COMPILING, "building the model"):
-                    run.initial_weights = world.broadcast(world.together(glow.weights))
-            loop = _Kept if is_kept else _Temporary
-            training = loop(settings, dataset, world, collectives, run, glow.config.network)
+                    run.initial_weights = world.from_rank_0(glow.weights)
+            training = Training(run, dataset, world, own, _Kept if is_kept else _Temporary)
             try:
                 stopped = training.train() != 0
             except BaseException:
@@ -116,29 +121,30 @@ def _temporary_folder() -> Iterator[str]:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class _Kept(Training):
-    def _how_to_stop(self) -> str:
+class _Kept(Report):
+    """The words of a call that has a `logdir`."""
+
+    def how_to_stop(self) -> str:
         return "Ctrl-C stops the training, and keeps what was learned."
 
-    def _how_to_resume(self) -> str:
-        return f"step {self.metrics.step} is saved. The same call resumes."
+    def how_to_resume(self) -> str:
+        return f"step {self._metrics.step} is saved. The same call resumes."
 
-    def _conclude(self, samples: Path | None) -> None:
-        best, kept = self.metrics.best, ""
-        if self.settings.patience and best and self.data.validation_name != "test":
+    def conclude(self, samples: Path | None) -> None:
+        best, kept = self._metrics.best, ""
+        if self._settings.patience and best and self._data.validation_name != "test":
             weights = "averaged weights" if ema_is_better(best) else "weights"
             kept = f"; the model has the {weights} of step {best['step']}"
-        self._result(f"done: {self.metrics.step} steps{kept}")
+        self._run.logs.result(f"done: {self._metrics.step} steps{kept}")
 
 
 class _Temporary(_Kept):
-    """The loop in a folder that is deleted once the run is done."""
+    """Those of a call whose folder is deleted once the run is done."""
 
-    def _draw_samples(self, suffix: str = "") -> None:
-        self._previews.sampled()
+    wants_samples = False
 
-    def _how_to_resume(self) -> str:
-        return f"step {self.metrics.step} is saved."
+    def how_to_resume(self) -> str:
+        return f"step {self._metrics.step} is saved."
 
 
 def _asked(glow: LoadedGlow, flags: Flags, path: str, is_trained: bool) -> Resolved:
@@ -231,4 +237,4 @@ def _results(settings: Settings, world: World, best: bool) -> tuple[StoredModel,
         }
 
     with world.phase(Phase.RESTORING):
-        return world.broadcast(world.together(lambda: None if world.rank else read()))
+        return world.from_rank_0(read)

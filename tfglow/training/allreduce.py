@@ -20,6 +20,7 @@ MAX_EXPONENT = 120  # so that a scale and its reciprocal are normal float32 numb
 
 
 class Ranks(Protocol):
+    rank: int
     size: int
 
     def sum(self, tensors: Sequence[Any], name: str) -> list[Any]:

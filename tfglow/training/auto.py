@@ -12,6 +12,7 @@ from tfglow.config.problems import get_problem
 from tfglow.config.resolver import Origin, Resolved
 from tfglow.config.settings import Flags, Schedule, Settings, Size
 from tfglow.images.pictures import Shape
+from tfglow.training.cost import Devices, step_seconds
 
 DEFAULT_MINUTES = 10.0
 LARGEST_OWN_SIDE = 128  # larger pictures are shrunk
@@ -26,25 +27,6 @@ MODELS = (
 BASE_SIZE, BASE_STEPS, BASE_LR = 32 * 8, 2000, 0.005
 VALUES_PER_WEIGHT = 4  # a model is too large if the data has fewer pixel values than this for each weight
 MOST_PASSES, FEWEST_STEPS_A_PASS = 400, 8
-
-
-class Speed(NamedTuple):
-    """A rough cost of a training step."""
-
-    flops: float  # a second, of one core or one GPU
-    seconds_per_flow_step: float  # whatever its size
-
-
-# A core's is measured. The GPU's is an estimate, from the compiled step for an A100.
-CORE, GPU = Speed(3.5e10, 8e-4), Speed(2e13, 3e-4)
-
-
-class Devices(NamedTuple):
-    """What a job has to train on."""
-
-    ranks: int
-    cores: int  # of each rank
-    on_gpu: bool
 
 
 class Task(NamedTuple):
@@ -135,7 +117,7 @@ def _model(resolved: Resolved, n_train: int, variety: int, devices: Devices) -> 
     for width, depth in MODELS[1:]:
         trial = resolved.add(Origin.AUTO, {"width": width, "depth": depth}).settings
         if trial.max_minutes:
-            steps = 60 * trial.max_minutes / _step_seconds(trial, devices)
+            steps = 60 * trial.max_minutes / step_seconds(trial, devices)
         else:
             steps = max(BASE_STEPS, _expected_steps(trial, n_train, devices))
         has_steps = steps >= BASE_STEPS * _growth(trial)
@@ -150,16 +132,8 @@ def _growth(settings: Settings) -> float:
 
 def _expected_steps(settings: Settings, n_train: int, devices: Devices) -> int:
     last_step = Schedule.plan(settings, devices.ranks).last_step(settings, n_train)
-    by_time = 60 * settings.max_minutes / _step_seconds(settings, devices)
+    by_time = 60 * settings.max_minutes / step_seconds(settings, devices)
     return math.ceil(min(last_step, by_time or last_step))
-
-
-def _step_seconds(settings: Settings, devices: Devices) -> float:
-    images = Schedule.plan(settings, devices.ranks).global_batch / devices.ranks
-    pixel_flops = 2 * settings.depth * settings.width * (settings.width + 80 * settings.channels)
-    speed, units = (GPU, 1) if devices.on_gpu else (CORE, devices.cores)
-    products = images * settings.known_size.area * pixel_flops / (units * speed.flops)
-    return products + speed.seconds_per_flow_step * settings.depth * settings.n_levels
 
 
 def _rounded(number: float) -> float:

@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfglow.cluster import Collectives
 from tfglow.system import host
 from tfglow.system.communicator import Communicator, Phase, share
 from tfglow.system.threads import prefetch
-from tfglow.training.evaluation import TEMPERATURES, sample_cells
 from tfglow.training.learner import Learner
 from tfglow.training.plan import GIB, forward_flops
+from tfglow.training.samples import SHOWN_TEMPERATURE, TEMPERATURES, sample_cells
 
 PASSES_IN_TRAINING = 3  # one forward and two backward; recomputing is not counted as useful work
 
 
 def measure(
-    steps: Iterator[object], learner: Learner, global_batch: int, comm: Communicator, collectives: Collectives
+    steps: Iterator[object], learner: Learner, global_batch: int, comm: Communicator
 ) -> dict[str, Any]:
     """Time the steps and sampling. Rates are medians of all ranks; memory and start-up are the worst."""
     next(steps)
@@ -34,15 +33,16 @@ def measure(
     with comm.phase(Phase.SAMPLING):
         comm.allgather(None)  # start together, as ranks may share cores
         sampling = images / statistics.median(_sampling_seconds(learner, images, len(step_seconds)))
-        peak = _peak_memory(collectives.has_gpu)
+        peak = _peak_memory(learner.on_gpu)
         comm.allgather(None)
-        matmul = _matmul_flops(collectives.has_gpu, learner.plan.streams)
+        matmul = _matmul_flops(learner.on_gpu, learner.plan.streams)
     every = np.array(comm.allgather((sampling, matmul, first_step, peak)))
     (sampling, matmul), (first_step, peak) = every[:, :2].sum(0), every[:, 2:].max(0)
     training, flops = global_batch / statistics.median(step_seconds), forward_flops(learner.glow.config)
+    gpu = learner.collectives.gpu
     return {
         "ranks": comm.size,
-        "device": collectives.gpu.name if collectives.gpu else "CPU",
+        "device": gpu.name if gpu else "CPU",
         "plan": learner.plan.describe(),
         "train_images_per_second": training,
         "train_gflops": PASSES_IN_TRAINING * flops * training / 1e9,
@@ -58,13 +58,9 @@ def measure(
 
 def _sampling_seconds(learner: Learner, images: int, times: int) -> list[float]:
     side = math.ceil(math.sqrt(images))
-    start = TEMPERATURES.index(0.7) * side * side
-    return _timed(
-        lambda: list(
-            sample_cells(learner.runner, range(start, start + images), side, 0, learner.plan.bfloat16)
-        ),
-        times,
-    )
+    start = TEMPERATURES.index(SHOWN_TEMPERATURE) * side * side
+    cells = range(start, start + images)
+    return _timed(lambda: list(sample_cells(learner.runner, cells, side, 0, learner.plan.bfloat16)), times)
 
 
 def _matmul_flops(on_gpu: bool, streams: int) -> float:

@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -84,6 +85,11 @@ class Logs:
         if has_classifier:
             self._validation_curves = VALIDATION_CURVES | CLASSIFIER_CURVES
 
+    def result(self, line: str) -> None:
+        """Print a figure or a path on standard output."""
+        if self._logdir:
+            tell(line, sys.stdout)
+
     def step(self, record: Record) -> None:
         self._add(STEPS, record, STEP_CURVES)
 
@@ -126,7 +132,8 @@ class Logs:
                     sync(log.path)
 
     def _add(self, name: str, record: Record, curves: Mapping[str, str]) -> None:
-        if text := self._texts.get(name):
+        text = self._texts.get(name)
+        if text:
             if record["step"] <= text.last_step:  # an earlier job has logged it
                 return
             with warn_on_failure(f"write {text.path}"):

@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
 
 from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.checkpoint import ema_is_better, ema_loss
@@ -13,6 +14,9 @@ from tfglow.config.settings import Schedule
 
 if TYPE_CHECKING:
     from tfglow.training.step import StepResult
+
+# What a checkpoint keeps under "extra".
+_EXTRA = ("skipped_steps", "train_time", "epoch_steps", "epoch_sums", "elapsed", "best", "since_best")
 
 
 @dataclass
@@ -30,18 +34,40 @@ class Metrics:
     elapsed: float = 0.0  # seconds in the loop, with validation, sampling and saving, by rank 0's clock
     best: dict[str, Any] = field(default_factory=dict)  # the record of the best validation
     since_best: int = 0  # validations
+    evaluation_due: bool = False  # this step is still to be validated or sampled
 
     @classmethod
     def resume(cls, saved: Snapshot) -> Self:
         extra = {name: saved.extra[name] for name in _EXTRA if name in saved.extra}
         extra.setdefault("elapsed", extra.get("train_time", 0.0))
         extra["best"] = saved.best
+        extra["evaluation_due"] = bool(saved.extra.get("evaluation_due"))
         # An earlier release's `best_loss` is that of the raw weights alone.
         best_loss = _lower_loss(saved.best) if saved.best else saved.best_loss
         return cls(saved.schedule, saved.step, saved.position, best_loss, **extra)
 
     def extra(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if name in _EXTRA}
+        extra = {name: value for name, value in dataclasses.asdict(self).items() if name in _EXTRA}
+        return extra | {"evaluation_due": True} if self.evaluation_due else extra
+
+    def start_clock(self) -> None:
+        """Let the run's clock go on from `elapsed`."""
+        self._zero = time.monotonic() - self.elapsed
+
+    def clock(self) -> float:
+        """Return this rank's reading of the run's clock."""
+        return time.monotonic() - self._zero
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._zero += time.monotonic() - began
+
+    @property
+    def updates(self) -> int:
+        """Return the number of steps that were not skipped."""
+        return self.step - self.skipped_steps
 
     @property
     def epoch(self) -> int:
@@ -89,22 +115,3 @@ class Metrics:
 
 def _lower_loss(validation: dict[str, Any]) -> float:
     return ema_loss(validation) if ema_is_better(validation) else validation["loss"]
-
-
-_EXTRA = ("skipped_steps", "train_time", "epoch_steps", "epoch_sums", "elapsed", "best", "since_best")
-
-
-class Stopwatch:
-    """Measures the speed, and the shares of time spent waiting, between two lines of metrics.jsonl."""
-
-    def __init__(self) -> None:
-        self._sums = np.zeros(4)
-
-    def add(self, images: int, seconds: float, data_wait: float, rank_wait: float) -> None:
-        self._sums += (images, seconds, data_wait, rank_wait)
-
-    def lap(self) -> dict[str, float]:
-        images, seconds, data_wait, rank_wait = self._sums.tolist()
-        self._sums[:] = 0
-        amounts = {"images_per_second": images, "data_wait": data_wait, "rank_wait": rank_wait}
-        return {name: amount / seconds for name, amount in amounts.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tfglow.config.settings import NARROW_WIDTH, ModelConfig, Schedule, Settings
+from tfglow.errors import UsageError
 from tfglow.system.host import require_memory
 
 if TYPE_CHECKING:
@@ -17,9 +18,8 @@ CPU_ACTIVATION_BYTES = 2 * GIB
 # Rows of the first level's products in a micro-batch: to fit a CPU's cache, or to keep a GPU busy.
 CPU_ROWS = 8192
 GPU_MIN_ROWS = 16384
-CORE_FLOPS_PER_SECOND = 5e10
 STREAM_GRADIENT_BYTES = GIB  # for a wider model, in all its streams
-COPIES_OF_THE_WEIGHTS = 8  # themselves, folded, two moments, the EMA; the gradient, its sum, that reduced
+COPIES_OF_THE_WEIGHTS = 6  # themselves, folded, the EMA; the gradient, its sum, that reduced
 SAFE_SHARE = 0.6  # of the memory left after those, as the allocator fragments it
 
 
@@ -47,6 +47,15 @@ class Plan:
         return ", ".join(parts)
 
 
+def require_an_image_each(global_batch: int, ranks: int) -> None:
+    """Raise UsageError if there are more ranks than images in a step."""
+    if global_batch < ranks:
+        raise UsageError(
+            f"a global batch of {global_batch} leaves some of the {ranks} ranks with no image",
+            fix=f"Use at most {global_batch} ranks, or --global_batch {ranks} or more in a new run.",
+        )
+
+
 def require_host_memory(settings: Settings, ranks: int, on_gpu: bool) -> None:
     """Raise UsageError if the job plainly cannot fit in the host's memory. It needs no TensorFlow."""
     config = settings.model_config()
@@ -56,7 +65,7 @@ def require_host_memory(settings: Settings, ranks: int, on_gpu: bool) -> None:
     images = math.ceil(Schedule.plan(settings, ranks).global_batch / ranks)
     require_memory(
         4 * 4 * config.estimate_weights(),
-        "the weights, their EMA and the optimiser's moments",
+        "the weights, their EMA and the optimiser's state",
         "Use a smaller --width, --depth or --n_levels.",
     )
     require_memory(
@@ -83,8 +92,8 @@ def make_plan(
 ) -> Plan:
     """Return the plan of a rank that takes `images` a step, and has `free_memory` bytes for the model.
 
-    `streams` is for a process whose threads have been set for that many. `config` is for a model that
-    the settings alone do not describe.
+    The optimiser's state has been taken off that. `streams` is for a process whose threads have been set
+    for that many. `config` is for a model that the settings alone do not describe.
     """
     config = config or settings.model_config()
     streams = 1 if on_gpu else streams or cpu_streams(settings, images, cores)
@@ -128,14 +137,6 @@ def cpu_streams(settings: Settings, images: int, cores: int) -> int:
 def streams_of_job(settings: Settings, ranks: int, cores: int) -> int:
     """Return `cpu_streams` from the flags alone: threads are set before a checkpoint can tell its batch."""
     return cpu_streams(settings, math.ceil(Schedule.plan(settings, ranks).global_batch / ranks), cores)
-
-
-def cpu_step_seconds(settings: Settings, ranks: int, cores: int) -> float:
-    """Return a rough guess at a step's time on a CPU, from the flags alone and for the 2018 network."""
-    images = Schedule.plan(settings, ranks).global_batch / ranks
-    pixels = math.prod(settings.model_config().image_shape[:2]) / 3  # of all levels
-    flops = 6 * images * settings.depth * pixels * settings.width * (settings.width + 256)
-    return flops / (cores * CORE_FLOPS_PER_SECOND)
 
 
 def split_evenly(images: int, most: int) -> tuple[int, int]:

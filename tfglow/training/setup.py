@@ -1,11 +1,13 @@
-"""From the flags that were given to a job's whole settings and its opened data."""
+"""From the flags that were given to a job's whole settings, its opened data and its device."""
 
 import math
+from pathlib import Path
 
 from tfglow.checkpoints.checkpoint import MAX_JSON_BYTES, names_fit
 from tfglow.checkpoints.reading import read_model_manifest
-from tfglow.cluster import World
+from tfglow.cluster import Job, World
 from tfglow.config.flags import as_command_line, ignored_flags
+from tfglow.config.own_code import OwnCode
 from tfglow.config.presets import AUTO
 from tfglow.config.resolver import DEFAULTS, GIVEN, Origin, Resolved, resolve
 from tfglow.config.settings import Schedule, Scope, Settings
@@ -13,24 +15,34 @@ from tfglow.data_loaders import Dataset
 from tfglow.data_loaders.dataset import Source
 from tfglow.data_loaders.in_memory import ArrayData
 from tfglow.data_loaders.loading import open_source, open_stream, own_shape
-from tfglow.errors import DataError, UsageError
+from tfglow.errors import DataError
 from tfglow.images.pictures import Shape
 from tfglow.system.communicator import Phase
 from tfglow.training import auto
-from tfglow.training.run import trained_on
+from tfglow.training.cost import Devices, step_seconds
+from tfglow.training.plan import require_an_image_each, require_host_memory, streams_of_job
+from tfglow.training.run_folder import trained_on
 from tfglow.training.stored_settings import find_stored
 from tfglow.training.timetable import require_an_end, require_repeatable
 
 NO_ARRAYS = ArrayData()
 
 
-def settle(asked: Resolved, world: World) -> Resolved:
+def start_job(asked: Resolved, report_dir: Path | None) -> Job:
+    """Return a `Job` with the timeouts that are asked for. A hang's diagnosis is written to `report_dir`."""
+    settings = asked.job_settings
+    return Job(settings.startup_timeout, settings.hang_timeout, report_dir, settings.verbose)
+
+
+def settle(asked: Resolved, world: World, own: OwnCode) -> Resolved:
     """Add what rank 0 finds stored to each rank's own flags, and check that the ranks then agree."""
+    asked = world.together(lambda: asked.add(Origin.ARGUMENT, own.flags(asked.given)))
     with world.phase(Phase.RESTORING):
-        found = world.broadcast(world.together(lambda: None if world.rank else find_stored(asked).layers))
-    own = {origin: flags for origin, flags in asked.layers.items() if origin in GIVEN}
-    resolved = world.together(lambda: resolve({**found, **own}))
+        found = world.from_rank_0(lambda: find_stored(asked).layers)
+    mine = {origin: flags for origin, flags in asked.layers.items() if origin in GIVEN}
+    resolved = world.together(lambda: resolve({**found, **mine}))
     settings = world.together(lambda: resolved.settings)
+    world.together(lambda: own.require_optimizer(settings))
     _require_agreement(settings, world)
     world.watch.set_timeouts(settings.startup_timeout, settings.hang_timeout)
     world.together(lambda: require_an_image_each(settings.global_batch or world.size, world.size))
@@ -59,7 +71,7 @@ def open_job(
     own: Shape | None = None
     if is_auto:
         on_gpu = world.choose_device(settings.device).gpu is not None
-        devices = auto.Devices(world.size, min(world.allgather(world.cores)), on_gpu)
+        devices = Devices(world.size, min(world.allgather(world.cores)), on_gpu)
         has_size = settings.image_size and resolved.origins["image_size"] is not Origin.PROBLEM
         if "crop" in settings.augment or not (has_size and settings.channels):
             own = arrays.train.images.shape[1:] if arrays.train else own_shape(settings, world)
@@ -68,9 +80,13 @@ def open_job(
     elif not settings.inference:
         world.together(lambda: require_an_end(settings))
 
-    fingerprint = None if settings.inference and settings.restore_path else trained_on(settings.logdir, world)
-    if settings.restore_path and fingerprint is None:
-        started_from = _restored_fingerprint(settings.restore_path, world)
+    fingerprint, restore_path = None, settings.restore_path
+    with world.phase(Phase.RESTORING):
+        if not (settings.inference and restore_path):
+            fingerprint = world.from_rank_0(lambda: trained_on(Path(settings.logdir).expanduser()))
+        if restore_path and fingerprint is None:
+            manifest = world.from_rank_0(lambda: read_model_manifest(restore_path))
+            started_from = manifest.get("data_fingerprint", "")
     if settings.inference:
         fingerprint = fingerprint or started_from or ""
     earlier = fingerprint, started_from or ""
@@ -93,23 +109,19 @@ def open_job(
     return resolved, data
 
 
-def require_an_image_each(global_batch: int, ranks: int) -> None:
-    if global_batch < ranks:
-        raise UsageError(
-            f"a global batch of {global_batch} leaves some of the {ranks} ranks with no image",
-            fix=f"Use at most {global_batch} ranks, or --global_batch {ranks} or more in a new run.",
-        )
+def start_device(settings: Settings, world: World, set_threads: bool = True) -> None:
+    """Choose the device, check that the job can fit, and start TensorFlow and Horovod."""
+    on_gpu = world.choose_device(settings.device).gpu is not None
+    if not settings.inference:
+        world.together(lambda: require_host_memory(settings, world.size, on_gpu))
+        if set_threads and not on_gpu:
+            seconds = step_seconds(settings, Devices(world.size, world.cores, on_gpu))
+            world.share_cores(streams_of_job(settings, world.size, world.cores), seconds)
+    world.start_collectives(settings.deterministic, settings.device)
 
 
 def _require_agreement(settings: Settings, world: World) -> None:
     world.require_agreement({"settings": settings.to_json(Scope.MODEL, Scope.RUN, Scope.JOB)})
-
-
-def _restored_fingerprint(path: str, world: World) -> str:
-    """Return on every rank the fingerprint of the data that a stored model was trained on, or ""."""
-    with world.phase(Phase.RESTORING):
-        manifest = world.together(lambda: {} if world.rank else read_model_manifest(path))
-        return world.broadcast(manifest.get("data_fingerprint", ""))
 
 
 def _with_data(resolved: Resolved, source: Source) -> Resolved:
@@ -127,7 +139,7 @@ def _with_a_steady_step(resolved: Resolved, world: World) -> Resolved:
     """
     settings = resolved.settings
     schedule = Schedule.plan(settings, world.size)
-    least_beta2 = settings.beta1 if settings.optimizer == "adamax" else settings.beta1**2
+    least_beta2 = settings.least_beta2
     if resolved.origins["polyak_epochs"] is not Origin.DEFAULT or schedule.beta2(settings) >= least_beta2:
         return resolved
     epochs = math.floor(1 / (1 - least_beta2) / schedule.steps_per_epoch) + 1

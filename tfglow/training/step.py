@@ -17,7 +17,7 @@ from tfglow.engine.graphs import Program, memory_advice
 from tfglow.model import Glow, Losses
 from tfglow.training.allreduce import Allreduce, Ranks, peak
 from tfglow.training.gradient import LOSSES, Gradient, MicroBatch
-from tfglow.training.optimizer import Optimizer, Tensors
+from tfglow.training.optimizer import Adam2, Optimizer, Tensors
 from tfglow.training.plan import Plan, split_evenly
 
 MAX_CUTS = 2
@@ -61,6 +61,8 @@ class Step:
         self.add_program = Program(_add, plan.xla)
         self.measure_program = Program(_measure, plan.xla)
         self.update_program = Program(self._update, plan.xla)
+        self._follows_rank_0 = self._allreduce is not None and not optimizer.elementwise
+        self._take_program = Program(self._take_weights, plan.xla)
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
@@ -76,7 +78,7 @@ class Step:
         yield
         sums, _, _ = trace.result().result
         if not self.cuts:
-            self.update_program.trace(sums, {}, tf.TensorSpec([2], tf.float32))
+            self.update_program.trace(sums, {}, self._optimizer.numbers(lr=0.0, norm=0.0))
         run.result()
 
     def stage(self, batch: Batch, global_batch: int) -> StagedBatch:
@@ -146,27 +148,33 @@ class Step:
         self, allreduce: Allreduce, parts: Iterator[Tensors], share: float, lr: float
     ) -> StepResult:
         local: dict[str, tf.Tensor] = {}
+        expected = self._optimizer.typical_gradients() if self._plan.float16 else {}
         under_way = []
         for number, part in enumerate(parts if self._plan.overlap else list(parts)):
             local |= part
-            under_way += self._start_sums(allreduce, part, self._optimizer.first_moment, f"part_{number}")
+            if expected is not None:
+                under_way += self._start_sums(allreduce, part, expected, f"part_{number}")
         ready = self._threads[0].submit(_time_when_computed, part)
         squares = {}
-        if self._optimizer.rule.name == "adam2":
+        if isinstance(self._optimizer, Adam2):
             squares = {name: tf.square(local[name] / share) / self._size for name in local if name != LOSSES}
             squares = self._wait_for([allreduce.start(squares, "squares")])
         if not self._plan.float16:
             local.clear()
-        sums = self._wait_for(under_way)
+        sums = self._wait_for(under_way) if under_way else self._measure_and_sum(allreduce, local)
         summed = time.perf_counter()
         result = self._apply(sums, squares, lr)
-        if self._plan.float16 and not result.applied:
-            # The momentum may have been a poor guide to the scales, as at first. Measure, and send again.
-            peaks = self._wait_for([allreduce.start({name: peak(local[name]) for name in local}, "peaks")])
-            sums = self._wait_for(self._start_sums(allreduce, local, peaks, "again"))
+        if self._plan.float16 and under_way and not result.applied:
+            # What was expected may have been a poor guide to the scales, as at first.
+            sums = self._measure_and_sum(allreduce, local)
             summed = time.perf_counter()
             result = self._apply(sums, squares, lr)
         return result._replace(seconds_waiting=max(0.0, summed - ready.result()))
+
+    def _measure_and_sum(self, allreduce: Allreduce, local: Tensors) -> dict[str, tf.Tensor]:
+        """Sum as float16, at scales that the ranks first take from these very tensors."""
+        peaks = self._wait_for([allreduce.start({name: peak(local[name]) for name in local}, "peaks")])
+        return self._wait_for(self._start_sums(allreduce, local, peaks, "again"))
 
     def _start_sums(
         self, allreduce: Allreduce, tensors: Tensors, expected: Tensors, name: str
@@ -192,12 +200,20 @@ class Step:
         *losses, norm, sum_of_squares = measured
         applied, optimizer = math.isfinite(losses[0] + norm + sum_of_squares), self._optimizer
         if applied:
-            rates = tf.constant([optimizer.step_size(lr), optimizer.clip_factor(norm)], tf.float32)
             optimizer.updating = True
-            self.update_program(sums, squares, rates)
+            self.update_program(sums, squares, optimizer.numbers(lr, norm))
+            if self._follows_rank_0:
+                self._take_program(self._weights_of_rank_0())
             optimizer.updates += 1
             optimizer.updating = False
         return StepResult(dict(zip(Losses._fields, losses, strict=True)), norm, applied, 0.0)
+
+    def _weights_of_rank_0(self) -> Tensors:
+        """Return them as a sum to which the other ranks add zeros, so that it is exact."""
+        assert self._ranks is not None and self._allreduce is not None
+        read = tf.zeros_like if self._ranks.rank else tf.identity
+        mine = {name: read(weight) for name, weight in self._optimizer.weights.items()}
+        return self._wait_for([self._allreduce.start(mine, "weights")])
 
     # The programs
 
@@ -208,10 +224,16 @@ class Step:
         every = [level.steps for level in self._glow.levels]
         return {steps.name: tfops.factorize_regular(steps.matrices()) for steps in every}
 
-    def _update(self, sums: Tensors, squares: Tensors, rates: tf.Tensor) -> None:
+    def _update(self, sums: Tensors, squares: Tensors, numbers: tf.Tensor) -> None:
         unread = {name: tf.zeros_like(w) for name, w in self._optimizer.weights.items() if name not in sums}
-        step_size, clip = tf.unstack(rates)
-        self._optimizer.update({**unread, **sums}, {**unread, **squares} if squares else {}, step_size, clip)
+        self._optimizer.apply({**unread, **sums}, {**unread, **squares} if squares else {}, numbers)
+        if not self._follows_rank_0:
+            self._optimizer.update_ema()
+
+    def _take_weights(self, weights: Tensors) -> None:
+        for name, weight in self._optimizer.weights.items():
+            weight.assign(weights[name], read_value=False)
+        self._optimizer.update_ema()
 
 
 def _measure(sums: Tensors, squares: Tensors) -> tf.Tensor:

@@ -13,7 +13,8 @@ from tfglow.config.resolver import Origin, Resolved
 from tfglow.config.settings import LATER_OPTIONS, Flags, Scope, Settings, names_in
 from tfglow.data_loaders import problem_in
 from tfglow.errors import CheckpointError
-from tfglow.training.run import is_free, require_same_settings, stored_flags
+from tfglow.training.run_folder import is_free, stored_flags
+from tfglow.training.same_run import require_same_settings
 
 # The settings that decide which weights a model has, or what they mean.
 SHAPING = (
@@ -35,11 +36,8 @@ def find_stored(asked: Resolved) -> Resolved:
     is_inference, restore_path = resolved.values["inference"], resolved.values["restore_path"]
     run, has_checkpoint = ({}, False) if is_inference and restore_path else stored_flags(logdir)
     # Before its first checkpoint a run has nothing to lose, and a command that names data starts it afresh.
-    names_only_the_folder = "logdir" in asked.given and not asked.given.keys() & {
-        "problem",
-        "preset",
-        "data_dir",
-    }
+    names_data = any(name in asked.given for name in ("problem", "preset", "data_dir"))
+    names_only_the_folder = "logdir" in asked.given and not names_data
     if has_checkpoint or (run and names_only_the_folder):
         # With --inference, the run's own weights are meant, not those that it started from.
         left_out = ("logdir", "restore_path") if is_inference else ("logdir",)

@@ -16,7 +16,7 @@ from tfglow.errors import UsageError
 from tfglow.model import Glow
 from tfglow.ranges import check_number
 from tfglow.system.host import free_host_memory, usable_cores
-from tfglow.training.optimizer import Optimizer, UpdateRule
+from tfglow.training.optimizer import OPTIMIZERS, Adam
 from tfglow.training.plan import make_plan
 from tfglow.training.step import Step
 
@@ -40,7 +40,10 @@ class Loaded(Protocol):
 
 
 class Trainer:
-    """Fine-tunes a loaded model in place, in one process, with its optimiser settings and fresh moments."""
+    """Fine-tunes a loaded model in place, in one process, with its optimiser settings and fresh moments.
+
+    A model that was trained with an optimiser of the user's own is fine-tuned with Adam.
+    """
 
     def __init__(self, glow: Loaded) -> None:
         if not isinstance(glow, Loaded):
@@ -50,7 +53,8 @@ class Trainer:
         self._glow, self._was_trained = glow, glow.step > 0
         # How the model was trained says nothing of what suits this machine.
         self._settings = dataclasses.replace(glow.settings, micro_batch=0, xla="auto", precision="float32")
-        self._optimizer = Optimizer(glow.module.store.trained, UpdateRule.of(glow.settings, glow.schedule))
+        kind = OPTIMIZERS.get(glow.settings.optimizer, Adam)
+        self._optimizer = kind(glow.module.store.trained, glow.settings, glow.schedule.beta2(glow.settings))
         self._by_batch_size: dict[int, Step] = {}
 
     def step(
@@ -92,6 +96,7 @@ class Trainer:
     def _new_step(self, images: int) -> Step:
         on_gpu = tfops.on_gpu()
         memory = cuda.free_memory() if on_gpu else free_host_memory()
+        memory -= self._optimizer.state_bytes()
         # Where an operation has one thread, each core needs micro-batches of its own.
         cores = usable_cores() if tf.config.threading.get_intra_op_parallelism_threads() == 1 else 1
         plan = make_plan(self._settings, images, memory, on_gpu, cores, config=self._glow.module.config)

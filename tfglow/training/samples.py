@@ -1,52 +1,29 @@
-"""Validation and sample grids during training. Every rank calls these, and does its share of the images."""
+"""Sample grids during training. Every rank calls these, and draws its share of the images."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tfglow.config.settings import ModelConfig
-from tfglow.data_loaders import Batch
 from tfglow.engine import overflow
-from tfglow.engine.runner import Graph, Runner, standard_normal_rows
+from tfglow.errors import UsageError
 from tfglow.images.pictures import grid
-from tfglow.model import Losses
-from tfglow.system.communicator import Communicator, share
+from tfglow.system.communicator import Communicator, Phase, share
 from tfglow.system.progress import Progress
 from tfglow.training.plan import forward_flops
+from tfglow.training.run import Run
+
+if TYPE_CHECKING:
+    from tfglow.engine.runner import Graph, Runner
+    from tfglow.training.learner import Learner
 
 TEMPERATURES = (0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+SHOWN_TEMPERATURE = 0.7
 CPU_FLOPS_FOR_GRIDS = 4e12  # about a minute of two cores
-
-
-def mean_losses(
-    runner: Runner,
-    comm: Communicator,
-    read: Callable[[range], Batch],
-    images: range,
-    title: str,
-    stop: Callable[[], bool] = lambda: False,
-) -> dict[str, float]:
-    """Return the mean of each field of `Losses` over `read(images)`, with each image counted once.
-
-    A rank leaves off once `stop` returns True. The result then means nothing.
-    """
-    mine = share(len(images), comm.rank, comm.size)
-
-    def add_up() -> np.ndarray:
-        sums = np.zeros(len(Losses._fields))
-        with Progress(title, len(mine), show=comm.rank == 0) as progress:
-            for losses in runner.map("losses", images[mine.start : mine.stop], read):
-                sums += np.sum(losses, axis=1, dtype=np.float64)
-                progress.advance(len(losses.loss))
-                comm.progress()
-                if stop():
-                    break
-        return sums
-
-    means = np.sum(comm.allgather(comm.together(add_up)), axis=0) / len(images)
-    return dict(zip(Losses._fields, means.tolist(), strict=True))
 
 
 class Grids(NamedTuple):
@@ -54,6 +31,28 @@ class Grids(NamedTuple):
 
     pictures: list[np.ndarray]
     overflows: list[int]  # samples that overflowed, and are shown at a lower temperature
+
+
+def draw_samples(run: Run, learner: "Learner", comm: Communicator, name_the_step: bool) -> Path | None:
+    """Write a grid for each temperature, and return the one most worth a look, if it was written.
+
+    The files are named by the epoch. Where an epoch may hold several grids, `name_the_step` keeps them apart.
+    """
+    settings, metrics = run.settings, run.metrics
+    when = f"{metrics.epoch}_step_{metrics.step}" if name_the_step else str(metrics.epoch)
+    side = settings.sample_grid or default_side(learner.glow.config, learner.on_gpu)
+    with comm.phase(Phase.SAMPLING):
+        try:
+            grids = sample_grids(learner.runner, comm, side, settings.seed, learner.plan.bfloat16)
+        except UsageError as error:  # out of memory, and raised on every rank
+            comm.say(f"warning: no samples were drawn: {error}")
+            return None
+        run.logs.samples(metrics.step, when, grids.pictures, TEMPERATURES)
+    overflows = sum(grids.overflows)
+    if overflows:
+        comm.say(f"{overflows} of the samples overflowed, so the grids show them at a lower temperature.")
+    path = Path(settings.logdir, f"epoch_{when}_sample_{TEMPERATURES.index(SHOWN_TEMPERATURE)}.png")
+    return path if os.path.exists(path.expanduser()) else None
 
 
 def default_side(config: ModelConfig, on_gpu: bool) -> int:
@@ -64,7 +63,7 @@ def default_side(config: ModelConfig, on_gpu: bool) -> int:
 
 
 def sample_grids(
-    runner: Runner,
+    runner: "Runner",
     comm: Communicator,
     side: int,
     seed: int,
@@ -91,7 +90,7 @@ def sample_grids(
 
 
 def sample_cells(
-    runner: Runner,
+    runner: "Runner",
     cells: range,
     side: int,
     seed: int,
@@ -99,6 +98,8 @@ def sample_cells(
     temperatures: Sequence[float] = TEMPERATURES,
 ) -> Iterator[overflow.Decoded]:
     """Yield the images of these cells, which are numbered through all the grids."""
+    from tfglow.engine.runner import standard_normal_rows  # which imports TensorFlow
+
     config = runner.glow.config
 
     def latents_and_labels(part: range) -> list[np.ndarray]:

@@ -1,0 +1,51 @@
+"""Classes that a user gives from Python. Code is never stored, so each job must be given them again."""
+
+from dataclasses import dataclass
+
+from tfglow.config.settings import OWN_PREFIX, Flags, Settings
+from tfglow.errors import UsageError
+
+# For each argument: a method that its class must have, and an example.
+EXPECTED = {
+    "network": ("create", "tfglow.model.Network"),
+    "layer": ("create", "the one in examples/own_layer.py"),
+    "optimizer": ("new_state", "tfglow.training.optimizer.Adam"),
+}
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """A coupling network, one more layer for each step of flow, and an optimiser. None means ours."""
+
+    network: type | None = None
+    layer: type | None = None
+    optimizer: type | None = None
+
+    def __post_init__(self) -> None:
+        for name, (method, example) in EXPECTED.items():
+            given = getattr(self, name)
+            if given is not None and not (isinstance(given, type) and hasattr(given, method)):
+                raise UsageError(f"{name} is {given!r}", fix=f"Give a class like {example}.")
+
+    def flags(self, given: Flags) -> Flags:
+        """Return the flag by which a run remembers the optimiser's class, unless one was given against it."""
+        if self.optimizer is None:
+            return {}
+        name = OWN_PREFIX + self.optimizer.__name__
+        if given.get("optimizer", name) != name:
+            both = f"--optimizer {given['optimizer']} and the class {self.optimizer.__name__}"
+            raise UsageError(f"both {both} are given", fix="Give one.")
+        return {"optimizer": name}
+
+    def require_optimizer(self, settings: Settings) -> None:
+        """Raise UsageError if the settings name an optimiser's class that was not given."""
+        if settings.optimizer.startswith(OWN_PREFIX) and self.optimizer is None and not settings.inference:
+            name = settings.optimizer.removeprefix(OWN_PREFIX)
+            raise UsageError(
+                f"these settings train with {name}, an optimiser that is not part of tfglow",
+                fix=f"From Python, give optimizer={name}, as the first job did. "
+                "--restore_path starts a new run from the weights, with any optimiser.",
+            )
+
+
+NO_OWN_CODE = OwnCode()
