@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config.settings import USUAL_SCALE_BOUND, ModelConfig, Permutation
+from tfglow.config.architecture import USUAL_SCALE_BOUND, ModelConfig, Permutation
 from tfglow.config.units import PICTURES, Units
 from tfglow.engine import weights
 from tfglow.engine.compute import USUAL, Compute

@@ -10,7 +10,8 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import Batch
 from tfglow.engine.graphs import Program, tensors_in
 from tfglow.engine.runtime import exact_float32

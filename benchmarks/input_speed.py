@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tfglow.config.settings import Settings, Size
+from tfglow.config.architecture import Size
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import augment, open_data
 from tfglow.data_loaders.shards.folder import resolution, shard_name
 from tfglow.data_loaders.shards.records import Record, encode

@@ -27,7 +27,7 @@ from typing import Any
 from tfglow import train
 from tfglow.config.flags import parse_flags
 from tfglow.config.resolver import Origin
-from tfglow.config.settings import Schedule
+from tfglow.config.schedule import Schedule
 from tfglow.engine.runtime import claim_process
 from tfglow.training.setup import start_job
 

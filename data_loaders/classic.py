@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from tfglow.config.architecture import Size
 from tfglow.config.problems import CIFAR_BATCHES, Loader, Problem
-from tfglow.config.settings import Size
 from tfglow.data_loaders import cache, held_out, tfds
 from tfglow.data_loaders.convert.sources import reading
 from tfglow.data_loaders.dataset import NO_PATCHES, SPARING_TEST, DataSettings, Source, data_homes

@@ -10,8 +10,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from tfglow.config.architecture import Size
 from tfglow.config.problems import Problem, get_problem
-from tfglow.config.settings import Settings, Size
+from tfglow.config.settings import Settings
 from tfglow.config.units import PICTURES, SAMPLED_VALUES, Units, ValueSurvey
 from tfglow.data_loaders import augment, held_out, order
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Split, Tiles, cut_in_two

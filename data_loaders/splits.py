@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from tfglow.config.settings import Size
+from tfglow.config.architecture import Size
 from tfglow.data_loaders import augment
 from tfglow.errors import DataError
 from tfglow.images.pictures import pad, with_channels

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tfglow.config.settings import Size
+from tfglow.config.architecture import Size
 from tfglow.data_loaders import order
 from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, DataSettings, Source
 from tfglow.system.communicator import Communicator

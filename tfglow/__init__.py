@@ -23,7 +23,7 @@ API = {
         "OverflowWarning",
         "RoundTripError",
     ],
-    "tfglow.training.trainer": ["Trainer"],
+    "tfglow.fitting.trainer": ["Trainer"],
     "tfglow.train": ["main"],
     "tfglow.model": ["Glow", "Network", "Layers", "Linear"],
     "tfglow.training.optimizer": ["Optimizer"],

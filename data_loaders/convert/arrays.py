@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from tfglow.config.settings import MAX_CHANNELS, MAX_CLASSES
+from tfglow.config.architecture import MAX_CHANNELS, MAX_CLASSES
 from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.sources import Item, Pictures, Reading, reading
 from tfglow.data_loaders.convert.tables import numbered_classes

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
+from tfglow.config.architecture import Size
 from tfglow.config.problems import Loader, get_problem
-from tfglow.config.settings import Size
 from tfglow.config.units import TYPES
 from tfglow.data_loaders import cache, tfds
 from tfglow.data_loaders.convert import celeba

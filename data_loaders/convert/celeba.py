@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfglow.config.settings import Size
+from tfglow.config.architecture import Size
 from tfglow.data_loaders import cache
 from tfglow.data_loaders.convert import sources
 from tfglow.data_loaders.convert.file_names import file_key

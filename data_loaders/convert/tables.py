@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfglow.config.settings import MAX_CLASSES
+from tfglow.config.architecture import MAX_CLASSES
 from tfglow.data_loaders.convert.file_names import (
     clean,
     file_key,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tfglow.config.settings import MAX_CLASSES
+from tfglow.config.architecture import MAX_CLASSES
 from tfglow.config.units import TYPES, Units, parse_range, spell_range
 from tfglow.data_loaders.shards.reader import ShardError, ShardFile
 from tfglow.data_loaders.shards.records import N_ATTRIBUTES

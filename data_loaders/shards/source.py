@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tfglow.config.architecture import Size
 from tfglow.config.problems import Loader
-from tfglow.config.settings import Size
 from tfglow.config.units import PICTURES, Units, parse_range
 from tfglow.data_loaders import cache, held_out
 from tfglow.data_loaders.dataset import NO_PATCHES, SPLITS, DataSettings, Source, data_homes, typical_shape

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from tfglow.checkpoints import Snapshot
-from tfglow.config.settings import Schedule, Settings, Size
+from tfglow.config.architecture import Size
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.system.communicator import SingleProcess
 from tfglow.training.run import Run
 

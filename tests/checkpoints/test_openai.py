@@ -10,7 +10,7 @@ import pytest
 from tests.checkpoints.support import assert_same_arrays, flip_byte
 from tests.support import GOLDEN
 from tfglow.checkpoints import read_model, read_weights
-from tfglow.config.settings import Schedule
+from tfglow.config.schedule import Schedule
 from tfglow.errors import CheckpointError
 
 pytestmark = pytest.mark.quick

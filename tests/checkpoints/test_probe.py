@@ -9,7 +9,7 @@ import pytest
 
 import tfglow
 from tfglow.checkpoints import probe
-from tfglow.config.settings import ModelConfig
+from tfglow.config.architecture import ModelConfig
 from tfglow.errors import CheckpointError
 
 pytestmark = pytest.mark.usefixtures("tf")

@@ -7,7 +7,8 @@ from PIL import Image
 
 from tfglow import cli
 from tfglow.checkpoints import StoredModel, read_model, write_weights
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.engine.runtime import start_tensorflow
 from tfglow.images.pictures import write_picture
 

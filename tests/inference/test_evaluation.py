@@ -12,7 +12,8 @@ import tfglow
 from tests.data_loaders.shards import write_shards
 from tests.inference.models import make_model, random_images, write_folder
 from tests.support import TINY, run_tfglow, run_train
-from tfglow.config.settings import Settings, Size
+from tfglow.config.architecture import Size
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import open_data
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.errors import DataError, UsageError

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tfglow
 from tests.model.test_layers import assert_is_a_flow, first_step, flat, noise, perturbed
-from tfglow.config.settings import Permutation
+from tfglow.config.architecture import Permutation
 from tfglow.engine.compute import Compute
 from tfglow.layers.pixels import Logit
 

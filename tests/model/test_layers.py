@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config.settings import ModelConfig, Permutation
+from tfglow.config.architecture import ModelConfig, Permutation
 from tfglow.engine.compute import USUAL
 from tfglow.engine.weights import nth
 from tfglow.errors import CheckpointError, UsageError

@@ -11,7 +11,8 @@ from tests.support import TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
 from tfglow.config.flags import as_command_line, parse_flags
 from tfglow.config.resolver import Origin, resolve
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.images.pictures import write_picture
 from tfglow.training import auto
 from tfglow.training.cost import Devices

@@ -4,9 +4,11 @@ import json
 import pytest
 
 from tests.support import GOLDEN, TINY, run_python, run_train
+from tfglow.config.architecture import ModelConfig
 from tfglow.config.flags import as_command_line, ignored_flags, parse_flags
 from tfglow.config.presets import PRESETS
-from tfglow.config.settings import ModelConfig, Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.errors import UsageError
 
 pytestmark = pytest.mark.quick

@@ -3,7 +3,7 @@ import pytest
 from tfglow.cluster.defaults import for_cpu_steps
 from tfglow.config.flags import parse_flags
 from tfglow.training.cost import Devices, step_seconds
-from tfglow.training.plan import GIB, forward_flops, make_plan, streams_of_job
+from tfglow.training.plan import GIB, cpu_streams, forward_flops, make_plan, streams_of_job
 from tfglow.training.samples import default_side
 
 pytestmark = pytest.mark.quick
@@ -54,7 +54,8 @@ def test_a_cpu_draws_smaller_grids_of_a_large_model():
     [(64, 16, 2, 2, 8), (64, 128, 32, 32, 4), (64, 7, 2, 1, 7), (512, 16, 2, 2, 8), (512, 128, 32, 1, 32)],
 )
 def test_each_core_takes_its_own_passes_if_memory_allows(width, images, cores, streams, micro_batch):
-    made = make_plan(parse_flags(["--width", str(width)]).settings, images, GIB * 20, False, cores)
+    settings = parse_flags(["--width", str(width)]).settings
+    made = make_plan(settings, images, GIB * 20, False, cpu_streams(settings, images, cores))
     assert (made.streams, made.micro_batch) == (streams, micro_batch)
 
 

@@ -12,7 +12,8 @@ from tests.model.test_later_layers import EVERYTHING
 from tests.model.test_layers import SMALL, flat, perturbed
 from tests.support import GOLDEN
 from tfglow import tfops
-from tfglow.config.settings import Permutation, Settings
+from tfglow.config.architecture import Permutation
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import Batch
 from tfglow.training import allreduce
 from tfglow.training.optimizer import Adamax

@@ -1,7 +1,7 @@
 import pytest
 
 from tfglow.config.flags import parse_flags
-from tfglow.config.settings import Schedule
+from tfglow.config.schedule import Schedule
 from tfglow.errors import UsageError
 from tfglow.training.metrics import Metrics
 from tfglow.training.timetable import Timetable, require_an_end, require_repeatable

@@ -24,8 +24,10 @@ from tfglow.checkpoints.arrays import (
     read_metadata,
     write_arrays,
 )
+from tfglow.config.architecture import ModelConfig
 from tfglow.config.problems import Loader, get_problem
-from tfglow.config.settings import NEWEST_VERSION, ModelConfig, Schedule, Scope, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import NEWEST_VERSION, Scope, Settings
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.ranges import check_number, check_whole
 from tfglow.system.files import atomic_file, format_header, has_format, os_errors, sync

@@ -13,7 +13,8 @@ from typing import Any
 from tfglow.checkpoints.arrays import Arrays, DamagedError, OnProgress
 from tfglow.checkpoints.checkpoint import MAX_COUNT, StoredModel, settings_file
 from tfglow.config.problems import get_problem
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import CheckpointError, UsageError
 from tfglow.ranges import check_whole

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfglow.config.settings import ModelConfig, Permutation
+from tfglow.config.architecture import ModelConfig, Permutation
 from tfglow.engine.runtime import exact_float32, start_tensorflow
 from tfglow.errors import CheckpointError
 

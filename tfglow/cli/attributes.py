@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 
 from tfglow.cli import _options as options
-from tfglow.config.settings import MAX_CLASSES
+from tfglow.config.architecture import MAX_CLASSES
 from tfglow.data_loaders import open_split
 from tfglow.data_loaders.convert.tables import read_table
 from tfglow.errors import DataError, UsageError, short_list

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 
+from tfglow.config.architecture import MAX_CHANNELS, Size
 from tfglow.config.problems import TFDS_PREFIX
-from tfglow.config.settings import MAX_CHANNELS, READINGS, Settings, Size
+from tfglow.config.settings import READINGS, Settings
 from tfglow.config.units import MAX_BITS, parse_range
 from tfglow.data_loaders import tfds
 from tfglow.data_loaders.convert.folders import CLASS_SOURCES

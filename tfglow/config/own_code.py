@@ -5,12 +5,7 @@ from dataclasses import dataclass
 from tfglow.config.settings import OWN_PREFIX, Flags, Settings
 from tfglow.errors import UsageError
 
-# For each argument: a method that its class must have, and an example.
-EXPECTED = {
-    "network": ("create", "tfglow.model.Network"),
-    "layer": ("create", "the one in examples/own_layer.py"),
-    "optimizer": ("new_state", "tfglow.training.optimizer.Adam"),
-}
+METHODS = {"network": "create", "layer": "create", "optimizer": "new_state"}  # one that each class must have
 
 
 @dataclass(frozen=True)
@@ -22,10 +17,10 @@ class OwnCode:
     optimizer: type | None = None
 
     def __post_init__(self) -> None:
-        for name, (method, example) in EXPECTED.items():
+        for name, method in METHODS.items():
             given = getattr(self, name)
             if given is not None and not (isinstance(given, type) and hasattr(given, method)):
-                raise UsageError(f"{name} is {given!r}", fix=f"Give a class like {example}.")
+                raise UsageError(f"{name} is {given!r}", fix=f"Give a class as in examples/own_{name}.py.")
 
     def flags(self, given: Flags) -> Flags:
         """Return the flag by which a run remembers the optimiser's class, unless one was given against it."""

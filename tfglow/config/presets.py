@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tfglow.config.settings import USUAL_SCALE_BOUND, Flags
+from tfglow.config.architecture import USUAL_SCALE_BOUND
+from tfglow.config.settings import Flags
 
 AUTO = "auto"  # the preset that training/auto.py works out once the data is known
 

@@ -6,9 +6,10 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from tfglow.config.architecture import Size
 from tfglow.config.presets import AUTO, PRESETS, RECIPES
 from tfglow.config.problems import check_problem, get_problem
-from tfglow.config.settings import Flags, Scope, Settings, Size, names_in, plain_value
+from tfglow.config.settings import Flags, Scope, Settings, names_in, plain_value
 from tfglow.errors import UsageError, did_you_mean
 
 

@@ -6,30 +6,35 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import Enum
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from tfglow.config.architecture import (
+    CLASS_CHANNELS,
+    MAX_BLOCKS,
+    MAX_CHANNELS,
+    MAX_CLASSES,
+    MAX_COMPONENTS,
+    MAX_DEPTH,
+    MAX_LEVELS,
+    MAX_SIDE,
+    MAX_WIDTH,
+    ModelConfig,
+    Permutation,
+    Size,
+    check_levels,
+)
 from tfglow.config.problems import PROBLEMS, TFDS_PREFIX, get_problem
 from tfglow.config.units import MAX_BITS, PICTURES, TYPES, Units, parse_range, spell_range
 from tfglow.errors import MAX_NAMED, UsageError, did_you_mean, short_list
-from tfglow.ranges import check_whole
 
 Flags = dict[str, Any]  # values by the names of their settings
 
-MAX_SIDE, MAX_CHANNELS, MAX_CLASSES = 8192, 4096, 10**6
-MAX_WIDTH, MAX_DEPTH, MAX_LEVELS = 16384, 4096, 16
 MAX_BATCH = 2**24
 MAX_NUMBER = 10**30  # for a setting with no limit of its own, so that sums and products stay finite
 AUGMENTATIONS = ("flip", "rotate90", "crop")
 READINGS = ("auto", "pictures", "data")
-COSINE_FLOOR = 0.01  # of --lr
-USUAL_SCALE_BOUND = 2.0
-LEAST_LOGIT = 1e-6  # nearer the ends, float32 cannot tell the places within a pixel's bin apart
-CLASS_GRID, CLASS_CHANNELS = 16, 4  # of the learned picture that coupling networks get for a class
-NARROW_WIDTH = 128  # up to this, a product is too thin to share among threads
-BIN_MARGIN = 1 / 16  # the share of its bin by which an encoded pixel stays off the edges
-MAX_COMPONENTS, MAX_BLOCKS = 256, 256
 # A model that sets any of these is not the 2018 program's; see `Settings.later_options`.
 LATER_OPTIONS = ("logit", "scale_bound", "dequantization", "network", "condition")
 OPTIMIZERS_OF_2018 = ("adamax", "adam", "adam2")
@@ -42,133 +47,6 @@ DERIVED_IN_2018 = (
     "direct_iterator", "full_test_its", "local_batch_init", "local_batch_test", "local_batch_train",
     "n_bins", "rnd_crop", "test_its", "top_shape", "train_its",
 )  # fmt: skip
-
-
-class Permutation(IntEnum):
-    """How a flow step mixes the channels: the values of `--flow_permutation`."""
-
-    REVERSE = 0
-    SHUFFLE = 1
-    CONVOLUTION = 2
-    LU_CONVOLUTION = 3
-
-
-class Size(NamedTuple):
-    """An image's height and width, in pixels."""
-
-    height: int
-    width: int
-
-    @classmethod
-    def parse(cls, value: str | int) -> Self:
-        """Read `64` or `48x64`."""
-        sides = str(value).lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
-        if len(sides) > 2 or not all(side.strip().isdecimal() and float(side) > 0 for side in sides):
-            raise UsageError(
-                f"--image_size {value} is not a size", fix="Give pixels, such as 64, or HxW, such as 48x64."
-            )
-        if max(map(float, sides)) > MAX_SIDE:
-            raise UsageError(f"--image_size {value} is too large", fix=f"The most is {MAX_SIDE} a side.")
-        return cls(int(sides[0]), int(sides[-1]))
-
-    @property
-    def area(self) -> int:
-        """The number of pixels."""
-        return self.height * self.width
-
-    @property
-    def most_levels(self) -> int:
-        """How often both sides can be halved."""
-        return min((side & -side).bit_length() - 1 for side in self)
-
-    def __str__(self) -> str:
-        return str(self.height) if self.height == self.width else f"{self.height}x{self.width}"
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """The architecture: all that decides the model's weights and its loss."""
-
-    image_shape: tuple[int, int, int]
-    width: int = 512
-    depth: int = 32
-    n_levels: int = 3
-    n_bits: int = 8
-    permutation: Permutation = Permutation.CONVOLUTION
-    affine: bool = False
-    learntop: bool = False
-    n_classes: int = 0  # 0: not conditioned on a class
-    weight_y: float = 0.0
-    network: Any = None  # a class to use in place of `model.Network`
-    layer: Any = None  # the class of one more invertible layer, which ends every step of flow
-    context_channels: int = 0  # of a second input to every coupling network
-    # The options of tfglow/layers/
-    logit: float = 0.0
-    scale_bound: float = 0.0  # on the logs of the couplings' and the priors' scales; 0 is 2018's sigmoid
-    components: int = 0  # of a mixture coupling; 0: additive or affine
-    residual_blocks: int = 0  # 0: the 2018 network
-    noise_depth: int = 0  # steps of the flow that learns the dequantisation's noise; 0: uniform noise
-    class_channels: int = 0  # of the class's learned picture, which joins the context
-    units: Units = PICTURES  # of the images that the model takes and gives
-
-    def __post_init__(self) -> None:
-        for size, most in zip(self.image_shape, (MAX_SIDE, MAX_SIDE, MAX_CHANNELS), strict=True):
-            check_whole("a number in image_shape", size, 1, most)
-        check_whole("width", self.width, 1, MAX_WIDTH)
-        check_whole("depth", self.depth, 1, MAX_DEPTH)
-        check_whole("n_levels", self.n_levels, 1, MAX_LEVELS)
-        check_whole("n_bits", self.n_bits, 1, MAX_BITS)
-        check_whole("n_classes", self.n_classes, 0, MAX_CLASSES)
-        check_whole("context_channels", self.context_channels, 0, MAX_CHANNELS)
-        check_whole("components", self.components, 0, MAX_COMPONENTS)
-        check_whole("residual_blocks", self.residual_blocks, 0, MAX_BLOCKS)
-        check_whole("noise_depth", self.noise_depth, 0, MAX_DEPTH)
-        check_whole("class_channels", self.class_channels, 0, MAX_CHANNELS if self.n_classes else 0)
-        _check_levels(Size(*self.image_shape[:2]), self.n_levels)
-        if self.logit and not LEAST_LOGIT <= self.logit < 0.5:
-            raise UsageError(
-                f"--logit {self.logit} is out of range", fix=f"Give 0, or {LEAST_LOGIT} up to 0.5."
-            )
-        if self.network and self.residual_blocks:
-            raise UsageError("both --network residual and a network class are given", fix="Give one.")
-
-    def noise_config(self) -> Self:
-        """Return the one-level flow of variational dequantisation. Its context is the squeezed image."""
-        return type(self)(
-            self.image_shape,
-            width=self.width,
-            depth=self.noise_depth,
-            n_levels=1,
-            permutation=Permutation.REVERSE,
-            affine=True,
-            context_channels=4 * self.image_shape[2],
-            scale_bound=1.0,
-        )
-
-    @property
-    def outputs_per_channel(self) -> int:
-        """How many numbers a coupling takes from its network, for each value that it changes."""
-        if self.components:
-            return 3 * self.components + 2
-        return 2 if self.affine else 1
-
-    def level_shapes(self) -> list[tuple[int, int, int]]:
-        """Return the height, width and channels of each level's steps."""
-        height, width, channels = self.image_shape
-        return [(height >> n, width >> n, channels << (n + 1)) for n in range(1, self.n_levels + 1)]
-
-    def estimate_weights(self) -> int:
-        """Return about how many values the model holds, without building it. Another network counts as 0."""
-        hidden = 0 if self.network else self.width
-        channels = [shape[2] for shape in self.level_shapes()]
-        each_step = sum(hidden * (hidden + 9 * count) for count in channels)
-        each_step += sum(10 * self.residual_blocks * hidden**2 for _ in channels)
-        each_step += sum(13 * self.components * hidden * count for count in channels)
-        if self.permutation >= Permutation.CONVOLUTION:
-            each_step += sum(count**2 for count in channels)
-        for_noise = self.noise_config().estimate_weights() if self.noise_depth else 0
-        each_class = 2 * channels[-1] + CLASS_GRID**2 * self.class_channels
-        return self.depth * each_step + each_class * self.n_classes + for_noise
 
 
 class Scope(Enum):
@@ -337,7 +215,7 @@ class Settings:
         if self.n_test == 0:
             raise UsageError("--n_test 0 leaves nothing to validate on", fix="Use --n_test 1, or -1 for all.")
         if self.size is not None:
-            _check_levels(self.size, self.n_levels)
+            check_levels(self.size, self.n_levels)
         for name in ("value_range", "value_type", "augment"):
             object.__setattr__(self, name, plain_value(name, getattr(self, name)))
         if "rotate90" in self.augment and self.size and self.size.height != self.size.width:
@@ -472,61 +350,6 @@ class Settings:
         return cls(**{name: parse_value(name, value) for name, value in given.items()})
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """The sizes of a step and of an epoch. A run keeps its schedule on any number of ranks."""
-
-    global_batch: int  # real images a step
-    processed_per_step: float  # the same at the anchor size: 2018's `n_batch_train * ranks`
-    steps_per_epoch: int
-
-    @classmethod
-    def plan(cls, settings: Settings, ranks: int) -> Self:
-        """Return the schedule of a new run on this many ranks."""
-        if settings.global_batch:
-            global_batch = settings.global_batch
-            processed = global_batch * settings.known_size.area / settings.anchor_size**2
-        else:
-            global_batch = settings.real_batch(settings.n_batch_train) * ranks
-            processed = settings.n_batch_train * ranks
-        return cls(global_batch, processed, math.ceil(settings.n_train / processed))
-
-    def beta2(self, settings: Settings) -> float:
-        """Return the decay of the second moment and of the weights' EMA."""
-        return 1 - 1 / max(1.0, self.steps_per_epoch * settings.polyak_epochs)
-
-    def warmup_steps(self, settings: Settings) -> float:
-        """Return the length of the warm-up."""
-        if settings.warmup_steps >= 0:
-            return settings.warmup_steps
-        return settings.n_train * settings.epochs_warmup / self.processed_per_step
-
-    def learning_rate(self, settings: Settings, steps_done: int, share_done: float = 0.0) -> float:
-        """Return the next step's learning rate. A cosine decay follows `share_done`, from 0 to 1."""
-        if settings.warmup_steps >= 0:
-            done, warmup = float(steps_done), float(settings.warmup_steps)
-        else:
-            done, warmup = steps_done * self.processed_per_step, settings.n_train * settings.epochs_warmup
-        if done < warmup:
-            return settings.lr * (done / warmup)
-        if settings.lr_schedule == "constant":
-            return settings.lr
-        return settings.lr * (COSINE_FLOOR + (1 - COSINE_FLOOR) * (1 + math.cos(math.pi * share_done)) / 2)
-
-    def step_limits(self, settings: Settings, n_images: int = 0) -> dict[str, int]:
-        """Return the step at which each flag ends a run on `n_images` training images."""
-        limits = {
-            "max_steps": settings.max_steps,
-            "max_passes": math.ceil(settings.max_passes * n_images / self.global_batch),
-            "epochs": settings.epochs * self.steps_per_epoch,
-        }
-        return {name: step for name, step in limits.items() if step}
-
-    def last_step(self, settings: Settings, n_images: int = 0) -> int:
-        """Return the step at which training ends, unless its time or its patience runs out before."""
-        return min(self.step_limits(settings, n_images).values())
-
-
 def parse_value(name: str, value: Any) -> Any:
     """Return the value in the setting's type. Text and whole floats are accepted, but nothing is rounded."""
     field = Settings.__dataclass_fields__[name]
@@ -597,19 +420,3 @@ def _augmentations_in_order(text: str) -> str:
         fix = f"{did_you_mean(unknown[0], AUGMENTATIONS)}Use none, or any of {','.join(AUGMENTATIONS)}."
         raise UsageError(f"--augment {unknown[0]} is not known", fix=fix)
     return ",".join(name for name in AUGMENTATIONS if name in names)
-
-
-def _check_levels(size: Size, n_levels: int) -> None:
-    most_levels = size.most_levels
-    if n_levels <= most_levels:
-        return
-    unit = 2**n_levels
-    below = Size(*(max(unit, side // unit * unit) for side in size))
-    above = Size(*(math.ceil(side / unit) * unit for side in size))
-    choices = [f"--image_size {near}" for near in dict.fromkeys([below, above]) if max(near) <= MAX_SIDE]
-    if most_levels:
-        choices.append(f"--n_levels {most_levels}")
-    raise UsageError(
-        f"images of {size.height}x{size.width} cannot be halved {n_levels} times (--n_levels {n_levels})",
-        fix=f"Use {' or '.join(choices or ['fewer levels and an even size'])}.",
-    )

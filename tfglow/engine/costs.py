@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfglow.config.settings import ModelConfig
+from tfglow.config.architecture import ModelConfig
 from tfglow.engine import step_loop
 from tfglow.engine.compute import USUAL
 from tfglow.engine.linear import Layers

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from tfglow.config.settings import ModelConfig
+from tfglow.config.architecture import ModelConfig
 from tfglow.engine.compute import Compute
 from tfglow.engine.graphs import Program, memory_advice
 from tfglow.engine.runtime import exact_float32

@@ -17,11 +17,12 @@ from tfglow.checkpoints.checkpoint import ema_is_better
 from tfglow.checkpoints.store import Store
 from tfglow.cluster import World
 from tfglow.cluster.script import Stopped, script_job
+from tfglow.config.architecture import MAX_CLASSES
 from tfglow.config.config_files import require_known
 from tfglow.config.own_code import OwnCode
 from tfglow.config.presets import AUTO, PRESETS
 from tfglow.config.resolver import Origin, Resolved, resolve
-from tfglow.config.settings import MAX_CLASSES, Flags, Scope, Settings
+from tfglow.config.settings import Flags, Scope, Settings
 from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.file_names import natural_order
 from tfglow.data_loaders.in_memory import ArrayData

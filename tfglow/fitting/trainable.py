@@ -10,10 +10,12 @@ from numpy.typing import ArrayLike
 
 from tfglow.checkpoints import StoredModel, read_model
 from tfglow.cluster.mpi import find_placement
+from tfglow.config.architecture import MAX_CHANNELS, MAX_SIDE, Size
 from tfglow.config.config_files import require_known
+from tfglow.config.own_code import OwnCode
 from tfglow.config.presets import AUTO, PRESETS
 from tfglow.config.resolver import default_levels, settings_of
-from tfglow.config.settings import MAX_CHANNELS, MAX_SIDE, Schedule, Size
+from tfglow.config.schedule import Schedule
 from tfglow.errors import UsageError
 from tfglow.inference import LoadedGlow
 from tfglow.inference.flow import IN_MEMORY
@@ -37,10 +39,11 @@ class TrainableGlow(LoadedGlow):
         """Train in place, as `train.py DATA` does, on an array of images or on a path to pictures or shards.
 
         `validation` is images, a pair of images and labels, or a folder of pictures; by default a tenth of
-        the data is held out. `settings` are training flags, and the auto preset chooses the others.
+        the data is held out. `settings` are training flags, and the auto preset chooses the others;
+        `optimizer` may also be a class of your own.
         Returns the history: the records of metrics.jsonl under "train", and of test.txt under "validation".
         """
-        from tfglow.fitting.fit import fit
+        from tfglow.fitting.fit import fit  # late, as only training needs the cluster's code
 
         return fit(self, data, labels, validation, {**self._created_with, **settings}, self._take)
 
@@ -61,9 +64,9 @@ def load(
     `layer` are the classes of your own that the model was trained with.
     """
     check_switch("ema", ema)
-    _check_classes(network, layer)
+    own = OwnCode(network, layer)
     stored = read_model(check_path("model", model), ema=None if ema is None else bool(ema))
-    stored = dataclasses.replace(stored, network=network, layer=layer)
+    stored = dataclasses.replace(stored, network=own.network, layer=own.layer)
     return TrainableGlow(stored, batch_size, lazy=not find_placement().alone)
 
 
@@ -82,7 +85,7 @@ def create(
     """
     if isinstance(network, str):
         settings, network = settings | {"network": network}, None
-    _check_classes(network, layer)
+    own = OwnCode(network, layer)
     if not isinstance(image_shape, Sequence | np.ndarray) or len(image_shape) not in (2, 3):
         raise UsageError(f"image_shape is {image_shape!r}", fix="Give (height, width, channels).")
     limits = (MAX_SIDE, MAX_SIDE, MAX_CHANNELS)
@@ -98,15 +101,9 @@ def create(
     if settings.get("preset", AUTO) not in PRESETS:
         values.setdefault("n_levels", default_levels(values))
     whole = settings_of(values)
-    weights = 4 * whole.model_config(network, layer).estimate_weights()
+    weights = 4 * whole.model_config(own.network, own.layer).estimate_weights()
     require_memory(weights, "the weights", "Use a smaller width, depth or n_levels.")
     stored = StoredModel(whole, Schedule.plan(whole, 1), {}, 0, IN_MEMORY, network=network, layer=layer)
     glow = TrainableGlow(stored, lazy=True)
     glow._created_with = settings
     return glow
-
-
-def _check_classes(network: object, layer: object) -> None:
-    for name, kind in (("network", network), ("layer", layer)):
-        if kind is not None and not hasattr(kind, "create"):
-            raise UsageError(f"{name} is {kind!r}", fix=f"Give a class as in examples/own_{name}.py.")

@@ -14,8 +14,9 @@ from tfglow.checkpoints import probe
 from tfglow.checkpoints.arrays import Arrays
 from tfglow.checkpoints.checkpoint import StoredModel, write_weights
 from tfglow.checkpoints.openai import AVERAGE, STEP_NUMBER
+from tfglow.config.architecture import Permutation
 from tfglow.config.flags import as_command_line
-from tfglow.config.settings import Permutation, Scope, Settings
+from tfglow.config.settings import Scope, Settings
 from tfglow.engine import overflow
 from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import CheckpointError, UsageError

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from tfglow.checkpoints import StoredModel, probe
 from tfglow.checkpoints.arrays import checksum
 from tfglow.cluster import cuda, defaults
-from tfglow.config.settings import BIN_MARGIN, NARROW_WIDTH, ModelConfig
+from tfglow.config.architecture import BIN_MARGIN, NARROW_WIDTH, ModelConfig
 from tfglow.engine import overflow
 from tfglow.engine.anomaly import Calibration
 from tfglow.engine.runtime import start_tensorflow

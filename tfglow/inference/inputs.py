@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfglow.config.settings import ModelConfig
+from tfglow.config.architecture import ModelConfig
 from tfglow.config.units import PICTURES, Units, spell_range
 from tfglow.errors import UsageError, did_you_mean, short_list
 from tfglow.images.tiles import holds_a_tile

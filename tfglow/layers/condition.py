@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config.settings import CLASS_GRID, ModelConfig
+from tfglow.config.architecture import CLASS_GRID, ModelConfig
 from tfglow.engine.weights import Weights
 from tfglow.errors import UsageError
 from tfglow.tfops import Tensor

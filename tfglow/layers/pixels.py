@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config.settings import BIN_MARGIN
+from tfglow.config.architecture import BIN_MARGIN
 from tfglow.engine.compute import USUAL, Compute
 from tfglow.tfops import Tensor
 

@@ -7,10 +7,12 @@ machine chooses the same flags. `benchmarks/auto_preset.py` compares its choices
 import math
 from typing import NamedTuple
 
+from tfglow.config.architecture import Size
 from tfglow.config.presets import RECIPES
 from tfglow.config.problems import get_problem
 from tfglow.config.resolver import Origin, Resolved
-from tfglow.config.settings import Flags, Schedule, Settings, Size
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Flags, Settings
 from tfglow.images.pictures import Shape
 from tfglow.training.cost import Devices, step_seconds
 

@@ -5,7 +5,8 @@ It is for choices that are made before TensorFlow starts. plan.py counts a netwo
 
 from typing import NamedTuple
 
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 
 
 class Speed(NamedTuple):

@@ -13,7 +13,8 @@ import tensorflow as tf
 from tfglow.checkpoints import probe
 from tfglow.cluster import Collectives, World
 from tfglow.config.own_code import NO_OWN_CODE, OwnCode
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import Batch, Dataset
 from tfglow.engine import weights
 from tfglow.engine.anomaly import Calibration
@@ -62,7 +63,7 @@ class Learner:
         memory -= self.optimizer.state_bytes()
         images = math.ceil(schedule.global_batch / comm.size)
         streams = streams_of_job(settings, comm.size, comm.cores)
-        self.plan = plan = make_plan(settings, images, memory, self.on_gpu, streams=streams, config=config)
+        self.plan = plan = make_plan(settings, images, memory, self.on_gpu, streams, config)
         self.step = Step(self.glow, self.optimizer, plan, collectives, comm.waiting)
         micro_batch = max(settings.real_batch(settings.n_batch_test), settings.n_sample)
         self.runner = Runner(self.glow, micro_batch, plan.xla, plan.streams, "--n_batch_test")

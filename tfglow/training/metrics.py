@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tfglow.checkpoints import Snapshot
 from tfglow.checkpoints.checkpoint import ema_is_better, ema_loss
-from tfglow.config.settings import Schedule
+from tfglow.config.schedule import Schedule
 
 if TYPE_CHECKING:
     from tfglow.training.step import StepResult

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tfglow.config.settings import NARROW_WIDTH, ModelConfig, Schedule, Settings
+from tfglow.config.architecture import NARROW_WIDTH, ModelConfig
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.errors import UsageError
 from tfglow.system.host import require_memory
 
@@ -86,17 +88,16 @@ def make_plan(
     images: int,
     free_memory: float,
     on_gpu: bool,
-    cores: int = 1,
-    streams: int = 0,
+    streams: int = 1,
     config: ModelConfig | None = None,
 ) -> Plan:
     """Return the plan of a rank that takes `images` a step, and has `free_memory` bytes for the model.
 
-    The optimiser's state has been taken off that. `streams` is for a process whose threads have been set
-    for that many. `config` is for a model that the settings alone do not describe.
+    The optimiser's state has been taken off that. `streams` is what `cpu_streams` gave for the process's
+    threads. `config` is for a model that the settings alone do not describe.
     """
     config = config or settings.model_config()
-    streams = 1 if on_gpu else streams or cpu_streams(settings, images, cores)
+    streams = 1 if on_gpu else streams
     budget = SAFE_SHARE * (free_memory - 4 * COPIES_OF_THE_WEIGHTS * coupling_weights(config))
     budget = budget if on_gpu else min(budget, CPU_ACTIVATION_BYTES) / streams
     fitting = {

@@ -17,7 +17,8 @@ from tfglow.checkpoints.saver import Saver
 from tfglow.checkpoints.store import BEST, Found, Store, step_name
 from tfglow.config.config_files import RUN_CONFIG
 from tfglow.config.resolver import Origin
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, DivergedError, short_list
 from tfglow.system.communicator import Communicator, Phase
 from tfglow.system.files import os_errors

@@ -15,7 +15,8 @@ from tfglow.checkpoints.store import Store
 from tfglow.config.config_files import RUN_CONFIG as CONFIG
 from tfglow.config.config_files import RUN_FORMAT, data_path, flags_of_run
 from tfglow.config.resolver import Origin
-from tfglow.config.settings import NEWEST_VERSION, Flags, Schedule, Scope, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import NEWEST_VERSION, Flags, Scope, Settings
 from tfglow.errors import CheckpointError, short_list
 from tfglow.system.files import atomic_file, format_header, has_format, os_errors, unused_path
 from tfglow.system.progress import tell

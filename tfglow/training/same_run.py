@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tfglow.checkpoints import Snapshot
-from tfglow.config.settings import Flags, Schedule, Scope, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Flags, Scope, Settings
 from tfglow.errors import CheckpointError
 
 Changes = dict[str, list[Any]]  # a setting's name: [before, now]

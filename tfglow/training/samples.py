@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfglow.config.settings import ModelConfig
+from tfglow.config.architecture import ModelConfig
 from tfglow.engine import overflow
 from tfglow.errors import UsageError
 from tfglow.images.pictures import grid

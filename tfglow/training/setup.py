@@ -10,7 +10,8 @@ from tfglow.config.flags import as_command_line, ignored_flags
 from tfglow.config.own_code import OwnCode
 from tfglow.config.presets import AUTO
 from tfglow.config.resolver import DEFAULTS, GIVEN, Origin, Resolved, resolve
-from tfglow.config.settings import Schedule, Scope, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Scope, Settings
 from tfglow.data_loaders import Dataset
 from tfglow.data_loaders.dataset import Source
 from tfglow.data_loaders.in_memory import ArrayData

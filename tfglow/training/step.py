@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfglow import tfops
-from tfglow.config.settings import NARROW_WIDTH, Permutation
+from tfglow.config.architecture import NARROW_WIDTH, Permutation
 from tfglow.data_loaders import Batch
 from tfglow.engine.graphs import Program, memory_advice
 from tfglow.model import Glow, Losses

@@ -4,7 +4,8 @@ import math
 
 from tfglow.config.flags import as_command_line
 from tfglow.config.presets import AUTO
-from tfglow.config.settings import Schedule, Settings
+from tfglow.config.schedule import Schedule
+from tfglow.config.settings import Settings
 from tfglow.errors import UsageError
 from tfglow.system.progress import duration
 from tfglow.training.metrics import Metrics

@@ -6,7 +6,8 @@ import pytest
 from tests.data_loaders.convert.test_convert import PETS, png, write_pictures
 from tests.data_loaders.helpers import custom, refusal
 from tests.data_loaders.shards import write_shards
-from tfglow.config.settings import Settings, Size
+from tfglow.config.architecture import Size
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import cache, open_data
 from tfglow.data_loaders.shards.folder import Manifest, write_manifest
 

@@ -4,7 +4,8 @@ import pytest
 from tests.data_loaders.helpers import custom, opened, refusal, whole
 from tests.data_loaders.shards import numbered_images, numbers_of, write_shards, write_split
 from tests.support import ROOT, run_python
-from tfglow.config.settings import Settings, Size
+from tfglow.config.architecture import Size
+from tfglow.config.settings import Settings
 from tfglow.data_loaders import open_data
 from tfglow.data_loaders.shards import source
 

@@ -1,7 +1,6 @@
 """Fine-tuning a loaded model from Python."""
 
 import dataclasses
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
@@ -9,34 +8,16 @@ from numpy.typing import ArrayLike
 
 from tfglow import tfops
 from tfglow.cluster import cuda
-from tfglow.config.settings import Schedule, Settings
 from tfglow.data_loaders import Batch
-from tfglow.engine.anomaly import Calibration
 from tfglow.errors import UsageError
-from tfglow.model import Glow
+from tfglow.inference import LoadedGlow
 from tfglow.ranges import check_number
 from tfglow.system.host import free_host_memory, usable_cores
 from tfglow.training.optimizer import OPTIMIZERS, Adam
-from tfglow.training.plan import make_plan
+from tfglow.training.plan import cpu_streams, make_plan
 from tfglow.training.step import Step
 
 MAX_DEFAULT_LR, WARMUP_STEPS = 1e-4, 20
-
-
-@runtime_checkable
-class Loaded(Protocol):
-    """What `tfglow.load` returns."""
-
-    module: Glow
-    settings: Settings
-    schedule: Schedule
-    step: int
-    is_initialized: bool
-    calibration: Calibration | None
-
-    def check_inputs(
-        self, images: ArrayLike, labels: ArrayLike | None, noise: ArrayLike | None, seed: tuple[int, ...]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
 
 
 class Trainer:
@@ -45,8 +26,8 @@ class Trainer:
     A model that was trained with an optimiser of the user's own is fine-tuned with Adam.
     """
 
-    def __init__(self, glow: Loaded) -> None:
-        if not isinstance(glow, Loaded):
+    def __init__(self, glow: LoadedGlow) -> None:
+        if not isinstance(glow, LoadedGlow):
             raise UsageError(f"glow is a {type(glow).__name__}", fix="Give a model from tfglow.load(path).")
         self.steps = 0
         self.skipped_steps = 0  # whose loss or gradient was not finite; they change nothing
@@ -74,7 +55,8 @@ class Trainer:
             lr = np.asarray(lr).tolist()
         lr = check_number("lr", self._default_lr() if lr is None else lr, 0)
         batch = Batch(*self._glow.check_inputs(images, labels, noise, (self._settings.seed, self.steps)))
-        if not (count := len(batch.images)):
+        count = len(batch.images)
+        if not count:
             raise UsageError("a step needs at least one image")
         if not self.steps and not self._glow.is_initialized:
             self._glow.module.initialize(batch.images, batch.noise, batch.labels)
@@ -99,5 +81,6 @@ class Trainer:
         memory -= self._optimizer.state_bytes()
         # Where an operation has one thread, each core needs micro-batches of its own.
         cores = usable_cores() if tf.config.threading.get_intra_op_parallelism_threads() == 1 else 1
-        plan = make_plan(self._settings, images, memory, on_gpu, cores, config=self._glow.module.config)
+        streams = cpu_streams(self._settings, images, cores)
+        plan = make_plan(self._settings, images, memory, on_gpu, streams, self._glow.module.config)
         return Step(self._glow.module, self._optimizer, plan)

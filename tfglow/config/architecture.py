@@ -1,0 +1,163 @@
+"""The architecture of a model: its sizes and options, with their limits."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Self
+
+from tfglow.config.units import MAX_BITS, PICTURES, Units
+from tfglow.errors import UsageError
+from tfglow.ranges import check_whole
+
+MAX_SIDE, MAX_CHANNELS, MAX_CLASSES = 8192, 4096, 10**6
+MAX_WIDTH, MAX_DEPTH, MAX_LEVELS = 16384, 4096, 16
+MAX_COMPONENTS, MAX_BLOCKS = 256, 256
+USUAL_SCALE_BOUND = 2.0
+LEAST_LOGIT = 1e-6  # nearer the ends, float32 cannot tell the places within a pixel's bin apart
+CLASS_GRID, CLASS_CHANNELS = 16, 4  # of the learned picture that coupling networks get for a class
+NARROW_WIDTH = 128  # up to this, a product is too thin to share among threads
+BIN_MARGIN = 1 / 16  # the share of its bin by which an encoded pixel stays off the edges
+
+
+class Permutation(IntEnum):
+    """How a flow step mixes the channels: the values of `--flow_permutation`."""
+
+    REVERSE = 0
+    SHUFFLE = 1
+    CONVOLUTION = 2
+    LU_CONVOLUTION = 3
+
+
+class Size(NamedTuple):
+    """An image's height and width, in pixels."""
+
+    height: int
+    width: int
+
+    @classmethod
+    def parse(cls, value: str | int) -> Self:
+        """Read `64` or `48x64`."""
+        sides = str(value).lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
+        if len(sides) > 2 or not all(side.strip().isdecimal() and float(side) > 0 for side in sides):
+            raise UsageError(
+                f"--image_size {value} is not a size", fix="Give pixels, such as 64, or HxW, such as 48x64."
+            )
+        if max(map(float, sides)) > MAX_SIDE:
+            raise UsageError(f"--image_size {value} is too large", fix=f"The most is {MAX_SIDE} a side.")
+        return cls(int(sides[0]), int(sides[-1]))
+
+    @property
+    def area(self) -> int:
+        """The number of pixels."""
+        return self.height * self.width
+
+    @property
+    def most_levels(self) -> int:
+        """How often both sides can be halved."""
+        return min((side & -side).bit_length() - 1 for side in self)
+
+    def __str__(self) -> str:
+        return str(self.height) if self.height == self.width else f"{self.height}x{self.width}"
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The architecture: all that decides the model's weights and its loss."""
+
+    image_shape: tuple[int, int, int]
+    width: int = 512
+    depth: int = 32
+    n_levels: int = 3
+    n_bits: int = 8
+    permutation: Permutation = Permutation.CONVOLUTION
+    affine: bool = False
+    learntop: bool = False
+    n_classes: int = 0  # 0: not conditioned on a class
+    weight_y: float = 0.0
+    network: Any = None  # a class to use in place of `model.Network`
+    layer: Any = None  # the class of one more invertible layer, which ends every step of flow
+    context_channels: int = 0  # of a second input to every coupling network
+    # The options of tfglow/layers/
+    logit: float = 0.0
+    scale_bound: float = 0.0  # on the logs of the couplings' and the priors' scales; 0 is 2018's sigmoid
+    components: int = 0  # of a mixture coupling; 0: additive or affine
+    residual_blocks: int = 0  # 0: the 2018 network
+    noise_depth: int = 0  # steps of the flow that learns the dequantisation's noise; 0: uniform noise
+    class_channels: int = 0  # of the class's learned picture, which joins the context
+    units: Units = PICTURES  # of the images that the model takes and gives
+
+    def __post_init__(self) -> None:
+        for size, most in zip(self.image_shape, (MAX_SIDE, MAX_SIDE, MAX_CHANNELS), strict=True):
+            check_whole("a number in image_shape", size, 1, most)
+        check_whole("width", self.width, 1, MAX_WIDTH)
+        check_whole("depth", self.depth, 1, MAX_DEPTH)
+        check_whole("n_levels", self.n_levels, 1, MAX_LEVELS)
+        check_whole("n_bits", self.n_bits, 1, MAX_BITS)
+        check_whole("n_classes", self.n_classes, 0, MAX_CLASSES)
+        check_whole("context_channels", self.context_channels, 0, MAX_CHANNELS)
+        check_whole("components", self.components, 0, MAX_COMPONENTS)
+        check_whole("residual_blocks", self.residual_blocks, 0, MAX_BLOCKS)
+        check_whole("noise_depth", self.noise_depth, 0, MAX_DEPTH)
+        check_whole("class_channels", self.class_channels, 0, MAX_CHANNELS if self.n_classes else 0)
+        check_levels(Size(*self.image_shape[:2]), self.n_levels)
+        if self.logit and not LEAST_LOGIT <= self.logit < 0.5:
+            raise UsageError(
+                f"--logit {self.logit} is out of range", fix=f"Give 0, or {LEAST_LOGIT} up to 0.5."
+            )
+        if self.network and self.residual_blocks:
+            raise UsageError("both --network residual and a network class are given", fix="Give one.")
+
+    def noise_config(self) -> Self:
+        """Return the one-level flow of variational dequantisation. Its context is the squeezed image."""
+        return type(self)(
+            self.image_shape,
+            width=self.width,
+            depth=self.noise_depth,
+            n_levels=1,
+            permutation=Permutation.REVERSE,
+            affine=True,
+            context_channels=4 * self.image_shape[2],
+            scale_bound=1.0,
+        )
+
+    @property
+    def outputs_per_channel(self) -> int:
+        """How many numbers a coupling takes from its network, for each value that it changes."""
+        if self.components:
+            return 3 * self.components + 2
+        return 2 if self.affine else 1
+
+    def level_shapes(self) -> list[tuple[int, int, int]]:
+        """Return the height, width and channels of each level's steps."""
+        height, width, channels = self.image_shape
+        return [(height >> n, width >> n, channels << (n + 1)) for n in range(1, self.n_levels + 1)]
+
+    def estimate_weights(self) -> int:
+        """Return about how many values the model holds, without building it. Another network counts as 0."""
+        hidden = 0 if self.network else self.width
+        channels = [shape[2] for shape in self.level_shapes()]
+        each_step = sum(hidden * (hidden + 9 * count) for count in channels)
+        each_step += sum(10 * self.residual_blocks * hidden**2 for _ in channels)
+        each_step += sum(13 * self.components * hidden * count for count in channels)
+        if self.permutation >= Permutation.CONVOLUTION:
+            each_step += sum(count**2 for count in channels)
+        for_noise = self.noise_config().estimate_weights() if self.noise_depth else 0
+        each_class = 2 * channels[-1] + CLASS_GRID**2 * self.class_channels
+        return self.depth * each_step + each_class * self.n_classes + for_noise
+
+
+def check_levels(size: Size, n_levels: int) -> None:
+    """Raise UsageError, with the nearest choices, unless the size can be halved so often."""
+    most_levels = size.most_levels
+    if n_levels <= most_levels:
+        return
+    unit = 2**n_levels
+    below = Size(*(max(unit, side // unit * unit) for side in size))
+    above = Size(*(math.ceil(side / unit) * unit for side in size))
+    choices = [f"--image_size {near}" for near in dict.fromkeys([below, above]) if max(near) <= MAX_SIDE]
+    if most_levels:
+        choices.append(f"--n_levels {most_levels}")
+    raise UsageError(
+        f"images of {size.height}x{size.width} cannot be halved {n_levels} times (--n_levels {n_levels})",
+        fix=f"Use {' or '.join(choices or ['fewer levels and an even size'])}.",
+    )
