@@ -9,7 +9,7 @@ import pytest
 import tfglow
 from tests.checkpoints.jobs import records
 from tests.checkpoints.support import contents
-from tests.support import ROOT, run_train
+from tests.support import ROOT, run_python
 from tfglow.checkpoints import read_model
 
 FORMATS = ROOT / "tests/checkpoints/formats"
@@ -55,7 +55,8 @@ def test_reading_changes_nothing(kept):
 @each_version
 def test_a_stored_run_goes_on_as_it_did_then(kept, tmp_path):
     logdir = shutil.copytree(kept / "run", tmp_path / "run")
-    result = run_train(*expected(kept)["flags"], "--logdir", logdir, "--max_steps", 20)
+    program = ROOT / expected(kept).get("program", "train.py")
+    result = run_python(program, *expected(kept)["flags"], "--logdir", logdir, "--max_steps", 20)
     assert result.returncode == 0, result.output
     losses = [line["loss"] for line in records(logdir, "metrics.jsonl")]
     assert losses == pytest.approx(expected(kept)["losses"], rel=1e-4)
