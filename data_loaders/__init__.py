@@ -1,8 +1,6 @@
 """Images for training and validation, as one stream whose every position depends on the seed alone."""
 
 from tfglow.data_loaders.dataset import Batch, Dataset
-from tfglow.data_loaders.loading import check_data, open_data
-from tfglow.data_loaders.loading import open_split as open_split
-from tfglow.data_loaders.loading import problem_in as problem_in
+from tfglow.data_loaders.loading import check_data, open_data, open_split, problem_in
 
-__all__ = ["Batch", "Dataset", "check_data", "open_data"]
+__all__ = ["Batch", "Dataset", "check_data", "open_data", "open_split", "problem_in"]

@@ -67,7 +67,8 @@ def save_arrays(place: Path, made_from: str, arrays: Arrays) -> bool:
 
 def load_or_make(place: Path, made_from: str, make: Callable[[], Arrays]) -> Arrays:
     """Return the cached arrays, or else those of `make`, which are then cached."""
-    if (arrays := load_arrays(place, made_from)) is None:
+    arrays = load_arrays(place, made_from)
+    if arrays is None:
         arrays = make()
         save_arrays(place, made_from, arrays)
     return arrays

@@ -92,7 +92,8 @@ def _data_dir(settings: DataSettings, comm: Communicator) -> str:
 
 def _load(problem: Problem, data_dir: str, comm: Communicator) -> cache.Arrays:
     """Return the arrays under KEYS, and their fingerprint. They are decoded once, and then cached."""
-    if paths := _find_files(problem, data_dir):
+    paths = _find_files(problem, data_dir)
+    if paths:
         read = _read_cifar if problem.loader is Loader.CIFAR else _read_mnist
         parts = read(paths, problem.stored_shape)
     else:
@@ -150,9 +151,8 @@ def _read_mnist(paths: list[Path], shape: tuple[int, ...]) -> Iterator[np.ndarra
 
 
 def _read_idx(path: Path) -> np.ndarray:
-    with reading(path):
-        data = _read_file(path)
-        data = _read_all(gzip.GzipFile(fileobj=io.BytesIO(data))) if data.startswith(b"\x1f\x8b") else data
+    with reading(path), path.open("rb") as file:
+        data = _read_all(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file)
         if data[:4] not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
             raise ValueError("it is not an idx file of images or labels")
         start = 4 + 4 * data[3]
@@ -162,14 +162,9 @@ def _read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
-def _read_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return _read_all(file)
-
-
 def _read_all(file: IO[bytes] | gzip.GzipFile) -> bytes:
     data = bytearray()
-    while piece := file.read(2**20):
+    for piece in iter(lambda: file.read(2**20), b""):
         data += piece
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it holds more than the limit of {MAX_FILE_BYTES:,} bytes")
@@ -179,23 +174,24 @@ def _read_all(file: IO[bytes] | gzip.GzipFile) -> bytes:
 def _read_cifar(paths: list[Path], shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     batches: dict[str, np.ndarray] = {}
     for path in paths:
-        with reading(path):
-            files = _cifar_members(path) if len(paths) == 1 else [(path.name, _read_file(path))]
+        with reading(path), path.open("rb") as file:
+            files = _cifar_members(file) if len(paths) == 1 else [(path.name, _read_all(file))]
             batches |= {name.removesuffix(".bin"): _cifar_rows(name, data) for name, data in files}
-    with reading(paths[0]):
-        if lacking := [name for name in CIFAR_BATCHES if name not in batches]:
-            raise ValueError(f"it lacks {', '.join(lacking)}")
+    lacking = [name for name in CIFAR_BATCHES if name not in batches]
+    if lacking:
+        raise DataError(f"{paths[0]} lacks {', '.join(lacking)}", fix="Copy or download it again.")
     for names in (CIFAR_BATCHES[:-1], CIFAR_BATCHES[-1:]):
         rows = np.concatenate([batches.pop(name) for name in names])
         yield np.ascontiguousarray(rows[:, 1:].reshape(-1, shape[2], *shape[:2]).transpose(0, 2, 3, 1))
         yield rows[:, 0].astype(np.int64)
 
 
-def _cifar_members(path: Path) -> Iterator[tuple[str, bytes]]:
-    with tarfile.open(path) as archive:
+def _cifar_members(packed: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+    with tarfile.open(fileobj=packed) as archive:
         for member in archive:
             name = PurePosixPath(member.name).name
-            if name.removesuffix(".bin") in CIFAR_BATCHES and (file := archive.extractfile(member)):
+            file = archive.extractfile(member) if name.removesuffix(".bin") in CIFAR_BATCHES else None
+            if file:
                 yield name, _read_all(file)
 
 

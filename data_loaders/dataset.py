@@ -16,7 +16,7 @@ from tfglow.config.settings import Settings
 from tfglow.config.units import PICTURES, SAMPLED_VALUES, Units, ValueSurvey
 from tfglow.data_loaders import augment, held_out, order
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Split, Tiles, cut_in_two
-from tfglow.errors import DataError, UsageError
+from tfglow.errors import SAME_DATA_FIX, DataError, UsageError
 from tfglow.images.pictures import Shape, fit_images
 from tfglow.system.communicator import Communicator
 from tfglow.system.host import require_memory
@@ -67,6 +67,17 @@ def data_homes(data_dir: str) -> list[Path]:
     """Return the folders in which to look for data: --data_dir, or else $TFGLOW_DATA and ./data."""
     chosen = [data_dir] if data_dir else [os.environ.get("TFGLOW_DATA"), "data"]
     return [Path(os.path.abspath(os.path.expanduser(place))) for place in chosen if place]
+
+
+def require_same(comm: Communicator, value: object, summary: str, *details: str) -> None:
+    """Raise a DataError on all ranks if any has another value than rank 0."""
+    first = comm.broadcast(value)
+
+    def compare() -> None:
+        if value != first:
+            raise DataError(summary, *details, fix=SAME_DATA_FIX)
+
+    comm.together(compare)
 
 
 class Batch(NamedTuple):
@@ -125,7 +136,9 @@ class Source:
 class Dataset:
     """The training stream, and the splits to measure on. Every method is safe from any thread."""
 
-    def __init__(self, source: Source, settings: Settings, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, source: Source, settings: Settings, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
         self._source, self._seed, self._n_bits = source, settings.seed, settings.n_bits_x
         self._augmentations = get_problem(settings.problem).augmentations[: settings.dal]
         self._turns = {"flip", "rotate90"}.intersection(settings.augment.split(","))
@@ -147,7 +160,9 @@ class Dataset:
         whole = {name: source.splits[name] for name in SPLITS if len(source.splits.get(name, NO_IMAGES))}
         if source.has_patches:
             for name, split in whole.items():
-                whole[name] = split if isinstance(split, Tiles) else Tiles(split, self.image_shape, tick)
+                whole[name] = (
+                    split if isinstance(split, Tiles) else Tiles(split, self.image_shape, on_progress)
+                )
         self._whole: dict[str, Split] = {name: whole[name] for name in CHOICES if name in whole}
         self._parts = list(whole.values())
         if source.validates_on_test:
@@ -195,14 +210,13 @@ class Dataset:
 
     def train_batch(self, positions: range) -> Batch:
         """Return these positions of the endless, shuffled, augmented stream."""
-        self._require_memory(positions)
+        self._require_memory(positions)  # before their numbers fill it
         indices = order.records_at(positions, self.n_train, self._seed)
         return self._batch("train", self._source.splits["train"], indices, positions, augmented=True)
 
     def validation_batch(self, indices: range) -> Batch:
         """Return these of the images that training validates on."""
         numbers = _checked(indices, len(self._validated), "validation")
-        self._require_memory(indices)
         return self._batch("validation", self._validation, self._validated[numbers], indices)
 
     def calibration_batch(self, count: int) -> Batch:
@@ -222,7 +236,6 @@ class Dataset:
         With --augment crop, they are the patches that cover the pictures.
         """
         numbers = _checked(indices, self.split_size(split), split)
-        self._require_memory(indices)
         return self._batch(split, self._split(split), numbers, indices, clip=clip)
 
     def split_size(self, split: str) -> int:
@@ -263,6 +276,7 @@ class Dataset:
         augmented: bool = False,
         clip: bool = True,
     ) -> Batch:
+        self._require_memory(positions)
         number = int(name != "train")
         noise = order.noise_at(positions, self.image_shape, self._n_bits, self._seed, number)
         if not positions:
@@ -278,17 +292,12 @@ class Dataset:
         if clip:
             images = self.units.clip(images)
         if augmented and self._turns:
-            images = self._turned(images, positions)
+            mirror, angle = order.uniform_at(positions, 2, self._seed, order.Stream.TURNS).T
+            if "flip" in self._turns:
+                images = augment.flip(images, mirror)
+            if "rotate90" in self._turns:
+                images = augment.rotate90(images, angle)
         return Batch(images, labels.astype(np.int32), noise)
-
-    def _turned(self, images: np.ndarray, positions: range) -> np.ndarray:
-        """Return the images flipped and rotated, as --augment asks."""
-        mirror, angle = order.uniform_at(positions, 2, self._seed, order.Stream.TURNS).T
-        if "flip" in self._turns:
-            images = augment.flip(images, mirror)
-        if "rotate90" in self._turns:
-            images = augment.rotate90(images, angle)
-        return images
 
     def _check_labels(self, split: Split, indices: np.ndarray, labels: np.ndarray) -> None:
         wrong = np.flatnonzero((labels < 0) | (labels >= self.n_classes))

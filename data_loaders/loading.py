@@ -9,11 +9,11 @@ from tfglow.config.problems import Loader, Problem
 from tfglow.config.settings import Settings
 from tfglow.data_loaders import classic, held_out, synthetic, tfds
 from tfglow.data_loaders.convert import cached, celeba
-from tfglow.data_loaders.dataset import Dataset, DataSettings, Source, data_homes
+from tfglow.data_loaders.dataset import Dataset, DataSettings, Source, data_homes, require_same
 from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import listing
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Tiles
-from tfglow.errors import SAME_DATA_FIX, DataError, UsageError, short_list
+from tfglow.errors import DataError, UsageError, short_list
 from tfglow.images.pictures import Shape
 from tfglow.system.communicator import Communicator, Phase, SingleProcess
 
@@ -42,11 +42,10 @@ def problem_in(data_dir: str, usual: str) -> str:
     if cached.holds_own_data(wanted):
         return "custom"
     home = data_homes(data_dir)[0]
+    held = short_list(listing(home), 4) or "nothing"
     raise DataError(
         f"--data_dir {data_dir} holds neither {usual} nor pictures of your own",
-        f"it holds {short_list(listing(home), 4) or 'nothing'}"
-        if home.is_dir()
-        else "there is no such folder",
+        f"it holds {held}" if home.is_dir() else "there is no such folder",
         fix=f"Correct the path, or name the dataset: with --problem {usual}, it is looked for there.",
     )
 
@@ -59,14 +58,14 @@ def own_shape(settings: Settings, comm: Communicator) -> Shape:
 
 
 def open_data(
-    settings: Settings, team: Communicator | None = None, *, trained_on: str | None = None
+    settings: Settings, comm: Communicator | None = None, *, trained_on: str | None = None
 ) -> Dataset:
     """Download, convert and index what is needed, sharing the work. All ranks must call this together.
 
     `trained_on` is None for a new run. For a stored model it is the fingerprint of the data that the
     model was trained on, or "" if that is not known; data that was accepted then is not refused now.
     """
-    comm = team or SingleProcess()
+    comm = comm or SingleProcess()
     return _for_model(open_source(settings, comm, trained_on), settings, comm, trained_on)
 
 
@@ -81,7 +80,7 @@ def open_split(
 ) -> tuple[Dataset, str]:
     """Open data on which to measure a stored model. Return it, and the true name of the split to use.
 
-    `split` is one of `dataset.CHOICES`. None means the `usual` one; or all, for other data that has no splits.
+    `split` is one of `dataset.CHOICES`. None means `usual`; or all, for other data that has no splits.
     """
     is_own = _place(settings) == _place(trained)
     may_be_own = settings.problem == trained.problem
@@ -89,9 +88,9 @@ def open_split(
     is_asked_for = split or usual != "validation"
     if not may_be_own or split in ("test", "all") or not (trained_on or is_own or is_asked_for):
         wanted = replace(wanted, by_position=False)
-    if not is_own and _MODULES[wanted.problem.loader] is classic:  # whose split never went by position
-        wanted = replace(wanted, by_position=False)
     if not is_own:
+        if _MODULES[wanted.problem.loader] is classic:  # whose split never went by position
+            wanted = replace(wanted, by_position=False)
         comm.together(lambda: _refuse_unused_names(wanted))
     source = _open(wanted, comm)
     if split is None:
@@ -114,7 +113,7 @@ def open_split(
 def open_stream(source: Source, settings: Settings, comm: Communicator) -> Dataset:
     """Return the stream of opened data, and warn of values that the model will not keep."""
     data = comm.together(lambda: Dataset(source, settings, comm.progress))
-    for sentence in comm.together(lambda: [] if comm.rank else data.value_losses()):
+    for sentence in comm.from_rank_0(data.value_losses):
         comm.say(f"warning: {sentence}")
     return data
 
@@ -128,23 +127,24 @@ def open_source(
     model's split, so that it does not validate on what the model has seen.
     """
     wanted = DataSettings.of(settings, trained_on)
-    if trained_on is None:
+    is_new = trained_on is None
+    if is_new:
         comm.together(lambda: _refuse_unused_names(wanted))
-    for name, reason in _ignored_flags(settings, wanted.problem, is_new=trained_on is None).items():
+    for name, reason in _ignored_flags(settings, wanted.problem, is_new).items():
         comm.say(f"warning: --{name} {getattr(settings, name)} has no effect: {reason}")
-    if trained_on is None and wanted.problem.paper_preset and not settings.preset:
+    if is_new and wanted.problem.paper_preset and not settings.preset:
         comm.say(f"The paper's experiment on {settings.problem} is --preset {wanted.problem.paper_preset}.")
-    if trained_on is None and started_from:
-        as_before = replace(DataSettings.of(settings, started_from), trained_on=None)
-        if as_before.by_position:  # whose conversion is found by the fingerprint
-            as_before = replace(as_before, trained_on=started_from)
+    if is_new and started_from:
+        as_before = DataSettings.of(settings, started_from)
+        if not as_before.by_position:  # only such a conversion is found by the fingerprint
+            as_before = replace(as_before, trained_on=None)
         if as_before.by_position or (as_before != wanted and _MODULES[wanted.problem.loader] is classic):
             with suppress(DataError):
                 source = _open_as_asked(as_before, comm)
                 if source.fingerprint == started_from:
                     return source
     source = _open(wanted, comm)
-    if trained_on is None and not settings.ycond and settings.n_y not in (0, source.n_classes):
+    if is_new and not settings.ycond and settings.n_y not in (0, source.n_classes):
         comm.say(f"warning: --n_y {settings.n_y} has no effect: the model has classes only with --ycond")
     if trained_on and _may_have_seen(source, trained_on):
         held = source.splits["validation"]
@@ -171,8 +171,7 @@ def _open_as_asked(wanted: DataSettings, comm: Communicator) -> Source:
         module = comm.together(lambda: _module(wanted))
     with comm.phase(Phase.INDEXING):
         source = module.open_source(wanted, comm)
-        first = comm.broadcast(source.fingerprint)
-        comm.together(lambda: _require_same(source, first))
+        require_same(comm, source.fingerprint, f"the images of {source.name} differ from those of rank 0")
         return (replace(source, rule="") if wanted.by_position else source).ready(comm)
 
 
@@ -219,18 +218,6 @@ def _refuse_unused_names(settings: DataSettings) -> None:
         raise UsageError(f"{problem.name} reads no files", fix=fix)
 
 
-def _refuse_other_data(settings: DataSettings) -> None:
-    """Refuse to download a dataset into a --data_dir that holds the user's own data."""
-    is_classic = _MODULES[settings.problem.loader] is classic
-    if (
-        settings.data_dir
-        and is_classic
-        and not _holds_its_problem(settings)
-        and cached.holds_own_data(settings)
-    ):
-        raise tfds.other_data(settings.problem.name, settings.data_dir)
-
-
 def _require_pictures(source: Source) -> None:
     if source.units.dtype != "uint8":
         fix = "Make those of it with `tfglow convert --read_as pictures`."
@@ -257,11 +244,10 @@ def _ignored_flags(settings: Settings, problem: Problem, is_new: bool) -> dict[s
 
 
 def _module(settings: DataSettings) -> ModuleType:
-    _refuse_other_data(settings)
-    is_converted = cached.find_pictures(settings) or celeba.find(settings)
-    return cached if is_converted else _MODULES[settings.problem.loader]
-
-
-def _require_same(source: Source, fingerprint: str) -> None:
-    if source.fingerprint != fingerprint:
-        raise DataError(f"the images of {source.name} differ from those of rank 0", fix=SAME_DATA_FIX)
+    """Return the loader. None may download a dataset into a --data_dir that holds the user's own data."""
+    problem, module = settings.problem, _MODULES[settings.problem.loader]
+    is_elsewhere = module is classic and settings.data_dir and not _holds_its_problem(settings)
+    if is_elsewhere and cached.holds_own_data(settings):
+        raise tfds.other_data(problem.name, settings.data_dir)
+    reads_pictures = problem.loader is Loader.CUSTOM or problem.sources
+    return cached if reads_pictures and not shard_source.find_root(settings) else module

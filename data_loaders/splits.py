@@ -113,8 +113,8 @@ class Joined:
 class Tiles:
     """The patches that cover every picture of a split. Only the last row and column overlap the others."""
 
-    def __init__(self, pictures: Split, shape: tuple[int, int, int], tick: Callable[[], None]) -> None:
-        self.pictures, self._shape, self._tick = pictures, shape, tick
+    def __init__(self, pictures: Split, shape: tuple[int, int, int], on_progress: Callable[[], None]) -> None:
+        self.pictures, self._shape, self._on_progress = pictures, shape, on_progress
         self._picture = functools.lru_cache(maxsize=2)(pictures.whole)
 
     def __len__(self) -> int:
@@ -142,17 +142,23 @@ class Tiles:
         height, width, _ = self._shape
         places = [np.empty((0, 3), np.int32)]
         for owner in range(len(self.pictures)):
-            rows, columns, _ = self.pictures.whole(owner)[0].shape
-            if rows < height or columns < width:
-                raise DataError(
-                    f"{self.pictures.locate(owner)}: its image of {rows}x{columns} is smaller than "
-                    f"{height}x{width}",
-                    fix="Use a smaller --image_size.",
-                )
+            image, _ = self.pictures.whole(owner)
+            require_size(image, self._shape, self.pictures, owner)
+            rows, columns, _ = image.shape
             grid = itertools.product([owner], starts(rows, height, 0), starts(columns, width, 0))
             places.append(np.array(list(grid), np.int32))
-            self._tick()
+            self._on_progress()
         return np.concatenate(places)
+
+
+def require_size(image: np.ndarray, shape: Sequence[int], split: Split, index: int) -> None:
+    """Raise DataError if an image of a split is smaller than `shape`."""
+    rows, columns, _ = image.shape
+    if rows < shape[0] or columns < shape[1]:
+        raise DataError(
+            f"{split.locate(index)}: its image of {rows}x{columns} is smaller than {shape[0]}x{shape[1]}",
+            fix="Use a smaller --image_size, or convert the pictures again at this one.",
+        )
 
 
 def cut_in_two(pictures: Split, patch: Size, share: float) -> dict[str, Split] | None:

@@ -85,11 +85,15 @@ def prepare(name: str, data_dir: str, comm: Communicator, is_taken: bool = False
     check_name(name)
     request = _request(name, data_dir)
     place = cache.entry("tfds", request)
-    prepared = _remembered(place, name)
-    if prepared is None:
-        prepared = Prepared(**_run_worker(request | {"is_taken": is_taken}, comm))
-        facts = json.dumps([vars(prepared), cache.signature(prepared.paths)])
-        cache.save_arrays(place, name, {"facts": np.array(facts)})
+    stored = cache.load_arrays(place, name)  # the worker's last result, since it is slow to start
+    if stored:
+        facts, signature = json.loads(str(stored["facts"]))
+        with suppress(DataError):  # the files are gone
+            if signature == cache.signature(Prepared(**facts).paths):
+                return Prepared(**facts)
+    prepared = Prepared(**_run_worker(request | {"is_taken": is_taken}, comm))
+    facts = json.dumps([vars(prepared), cache.signature(prepared.paths)])
+    cache.save_arrays(place, name, {"facts": np.array(facts)})
     return prepared
 
 
@@ -108,16 +112,6 @@ def is_in(name: str, data_dir: str) -> bool:
     folders = [home] if is_its_own else [home / name, home / "tensorflow_datasets" / name]
     patterns = ("dataset_info.json", "*/dataset_info.json", "*/*/dataset_info.json")
     return any(any(folder.glob(pattern)) for folder in folders for pattern in patterns)
-
-
-def _remembered(place: Path, name: str) -> Prepared | None:
-    """Return the worker's last result if its files are unchanged, since the worker is slow to start."""
-    if stored := cache.load_arrays(place, name):
-        facts, signature = json.loads(str(stored["facts"]))
-        with suppress(DataError):  # the files are gone
-            if signature == cache.signature(Prepared(**facts).paths):
-                return Prepared(**facts)
-    return None
 
 
 def pictures(prepared: Prepared, by_position: bool = False) -> Pictures:

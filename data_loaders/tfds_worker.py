@@ -90,7 +90,8 @@ def _find(tfds: Any, request: dict[str, Any]) -> Any:
             if builder.name == re.split("[/:]", request["name"])[0]:
                 return builder
         with suppress(tfds.core.registered.DatasetNotFoundError):
-            if (builder := tfds.builder(request["name"], data_dir=folder)).is_prepared():
+            builder = tfds.builder(request["name"], data_dir=folder)
+            if builder.is_prepared():
                 return builder
     return None
 
@@ -108,7 +109,8 @@ def _download(tfds: Any, request: dict[str, Any], reporter: Reporter) -> Any:
             lock.acquire(timeout=1)
             break
         reporter.send(waiting=seconds)
-    if not (builder := tfds.builder(request["name"], data_dir=home)).is_prepared():
+    builder = tfds.builder(request["name"], data_dir=home)  # anew, since another process may have finished
+    if not builder.is_prepared():
         reporter.send(started=str(home))
         config = tfds.download.DownloadConfig(try_download_gcs=False, manual_dir=request["manual"])
         builder.download_and_prepare(download_config=config)
@@ -127,7 +129,8 @@ def _patch_downloader(reporter: Reporter, connect_seconds: float) -> None:
 
     @contextmanager
     def open_with_limits(url: str, **options: Any) -> Iterator[Any]:
-        if mirror := os.environ.get("TFGLOW_MIRROR"):
+        mirror = os.environ.get("TFGLOW_MIRROR")
+        if mirror:
             url = f"{mirror.rstrip('/')}/{url.rpartition('/')[2]}"
         failure = {"failure": "download", "url": url}
         # A timer, since no socket option bounds a name lookup or a host of many addresses.
@@ -146,8 +149,9 @@ def _patch_downloader(reporter: Reporter, connect_seconds: float) -> None:
 
 
 def _root_cause(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
+    cause = error.__cause__ or error.__context__
+    if cause:
+        return _root_cause(cause)
     return getattr(error, "strerror", None) or str(error)
 
 

@@ -90,10 +90,11 @@ def array_pictures(path: Path, wanted: Reading) -> Pictures:
         notes.append(
             f"Taking {images[0]}, {list(images[0].shape)}, to have {channels} channels; else give --channels."
         )
-    found = {stored.key: labels for array in images for stored, labels in _labels(array, arrays)}
+    found = dict(filter(None, (_labels(array, arrays) for array in images)))
     found = found if len(found) == len(images) else {}
     labels = np.concatenate(list(found.values())) if found else np.zeros(count, int)
-    if unused := [f"{a.key} {list(a.shape)}" for a in arrays if a not in images and a.key not in found]:
+    unused = [f"{a.key} {list(a.shape)}" for a in arrays if a not in images and a.key not in found]
+    if unused:
         notes.append(
             f"Leaving out the arrays {short_list(unused)}. Classes come from one array for each split, "
             "named like y_train or labels, with one class for each image."
@@ -168,7 +169,10 @@ def _rows(images: list[StoredArray], asked: int) -> Iterator[np.ndarray]:
 
 def _image_shape(array: StoredArray, asked: int) -> tuple[int, int, int]:
     one = array.shape[1:]
-    one = (*one[1:], one[0]) if _channels_first(one, asked) else (*one, 1) if len(one) == 2 else one
+    if _channels_first(one, asked):
+        one = (*one[1:], one[0])
+    elif len(one) == 2:
+        one = (*one, 1)
     if len(one) != 3 or one[2] > MAX_CHANNELS or min(array.shape) < 1 or array.dtype.kind not in "fbiu":
         raise DataError(
             f"{array} holds {array.dtype} {list(array.shape)}, which are not images", fix=_LAYOUTS
@@ -196,7 +200,8 @@ def _black_and_white(
         ends = 0, 255
     elif wanted.way == "pictures":
         ends = _value_range(images)
-        if lossy := sum(not holds_8_bits(row, *ends) for row in rows()):
+        lossy = sum(not holds_8_bits(row, *ends) for row in rows())
+        if lossy:
             notes.append(f"{lossy:,} images have more than 8 bits, and lose them. --read_as data keeps them.")
     else:
         usual = _RANGES[images[0].dtype.kind.replace("u", "i")]
@@ -239,8 +244,8 @@ def _pixels(row: np.ndarray, black: int, white: int) -> np.ndarray:
     return (values * 255 + 0.5).clip(0, 255).astype(np.uint8)
 
 
-def _labels(images: StoredArray, arrays: list[StoredArray]) -> Iterator[tuple[StoredArray, np.ndarray]]:
-    """Yield the first array that gives each of these images one class, and those classes."""
+def _labels(images: StoredArray, arrays: list[StoredArray]) -> tuple[str, np.ndarray] | None:
+    """Return the name of the first array that gives each of these images one class, and those classes."""
     for stored in arrays:
         is_named = _LABEL_NAME.search(stored.key) and stored.split == images.split
         if not is_named or len(stored.shape) not in (1, 2) or stored.dtype.kind not in "fbiu":
@@ -251,8 +256,9 @@ def _labels(images: StoredArray, arrays: list[StoredArray]) -> Iterator[tuple[St
         if values.shape[1] != 1 and not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
             continue
         labels = values[:, 0].astype(float) if values.shape[1] == 1 else values.argmax(axis=1)
-        if (wrong := np.flatnonzero(~((labels >= 0) & (labels < MAX_CLASSES) & (labels % 1 == 0)))).size:
+        wrong = np.flatnonzero(~((labels >= 0) & (labels < MAX_CLASSES) & (labels % 1 == 0)))
+        if wrong.size:
             problem = f"the label {labels[wrong[0]]:g} of image {wrong[0]} is outside the classes"
             raise DataError(f"{stored}: {problem}", fix="Number the classes from 0.")
-        yield stored, labels.astype(np.int64)
-        return
+        return stored.key, labels.astype(np.int64)
+    return None

@@ -20,13 +20,13 @@ from tfglow.config.units import TYPES
 from tfglow.data_loaders import cache, tfds
 from tfglow.data_loaders.convert import celeba
 from tfglow.data_loaders.convert.layout import Annotations, has_only_a_test_split
-from tfglow.data_loaders.convert.pipeline import Transform, Workers, convert, open_pictures
+from tfglow.data_loaders.convert.pipeline import Transform, convert, open_pictures
 from tfglow.data_loaders.convert.sink import SKIPPED_FILE
 from tfglow.data_loaders.convert.sources import SIDECAR, Pictures, Reading
-from tfglow.data_loaders.dataset import DataSettings, Source, data_homes, typical_shape
+from tfglow.data_loaders.dataset import DataSettings, Source, data_homes, require_same, typical_shape
 from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import MANIFEST, STAGING, listing
-from tfglow.errors import SAME_DATA_FIX, DataError
+from tfglow.errors import DataError
 from tfglow.images.pictures import (
     MAX_PICTURE_SIDE,
     Shape,
@@ -49,10 +49,24 @@ SURVEYED, SURVEY_SIDE = 24, 128  # pictures whose size is looked at; the largest
 _MNIST_SHAPE, _PADDED = (28, 28, 1), (32, 32)
 
 
-def find_pictures(settings: DataSettings) -> Path | None:
-    """Return --data_dir, if it holds pictures and no shards."""
-    is_custom = settings.problem.loader is Loader.CUSTOM
-    if not is_custom or not settings.data_dir or shard_source.find_root(settings):
+def holds_own_data(settings: DataSettings) -> bool:
+    """Return whether --data_dir is what `--problem custom` reads."""
+    as_custom = replace(settings, problem=get_problem("custom"), category="")
+    return bool(settings.data_dir and (shard_source.find_root(as_custom) or _own_pictures(as_custom)))
+
+
+def check(settings: DataSettings) -> dict[str, object]:
+    if settings.problem.loader is Loader.TFDS:
+        require_grey_or_colour(settings.channels)
+        tfds.check_name(settings.problem.tfds_name)
+    else:
+        _find(settings)
+    return {"kind": "pictures"}
+
+
+def _own_pictures(settings: DataSettings) -> Path | None:
+    """Return --data_dir, if it holds pictures."""
+    if settings.problem.loader is not Loader.CUSTOM or not settings.data_dir:
         return None
     path = data_homes(settings.data_dir)[0] / settings.category
     if os.path.isfile(path):
@@ -61,64 +75,59 @@ def find_pictures(settings: DataSettings) -> Path | None:
     return path if os.path.isdir(path) and not unfinished and any(walk_pictures(path)) else None
 
 
-def holds_own_data(settings: DataSettings) -> bool:
-    """Return whether --data_dir is what `--problem custom` reads."""
-    as_custom = replace(settings, problem=get_problem("custom"), category="")
-    return bool(settings.data_dir and (shard_source.find_root(as_custom) or find_pictures(as_custom)))
-
-
-def check(settings: DataSettings) -> dict[str, object]:
-    if settings.problem.loader is Loader.TFDS:
-        require_grey_or_colour(settings.channels)
-        tfds.check_name(settings.problem.tfds_name)
-    return {"kind": "pictures"}
+def _find(settings: DataSettings) -> Path | celeba.Published:
+    found = _own_pictures(settings) or celeba.find(settings)
+    if found is None:
+        raise shard_source.not_found(settings)
+    return found
 
 
 class _Listed(NamedTuple):
+    """A source, before its pictures are read."""
+
     name: str
     key: object  # the same for as long as the source stays in its place
     signature: Callable[[], str]  # changes with its files
     pictures: Callable[[Reading], Pictures]
     reading: Reading
-    given: Callable[[Pictures], Annotations] = lambda _: Annotations()
+    published: celeba.Published | None = None
 
 
-def _find(settings: DataSettings, comm: Communicator) -> _Listed:
-    path = find_pictures(settings)
-    if path:
-        pictures = functools.cache(lambda reading: open_pictures(path, reading, comm.progress))
+def _listed(settings: DataSettings, comm: Communicator) -> _Listed:
+    if settings.problem.loader is Loader.TFDS:
+        name, wanted = settings.problem.name, settings.problem.tfds_name
+        with comm.phase(Phase.DOWNLOADING, name):
+            prepared = in_turns(
+                comm, lambda: tfds.prepare(wanted, settings.data_dir, comm, holds_own_data(settings))
+            )
+        return _Listed(
+            name,
+            prepared.files,
+            functools.partial(comm.together, lambda: cache.signature(prepared.paths)),
+            functools.cache(lambda reading: tfds.pictures(prepared, reading.by_position)),
+            Reading("pictures", by_position=settings.by_position),
+        )
+    found = comm.together(lambda: _find(settings))
+    if isinstance(found, Path):
+        pictures = functools.cache(lambda reading: open_pictures(found, reading, comm.progress))
         reading = Reading.of(settings.read_as, settings.value_range, settings.channels)
         reading = reading._replace(by_position=settings.by_position)
-        return _Listed(str(path), os.path.realpath(path), lambda: _signature([path], comm), pictures, reading)
-    published = celeba.find(settings)
-    if published:
         return _Listed(
-            f"{published.title} in {published.pictures}",
-            ("celeba", os.path.realpath(str(published.pictures))),
-            lambda: _signature(published.paths, comm),
-            functools.cache(lambda _: published.open(comm.progress)),
-            Reading("pictures"),
-            lambda pictures: published.annotations(pictures, comm.progress),
-        )
-    name, wanted = settings.problem.name, settings.problem.tfds_name
-    with comm.phase(Phase.DOWNLOADING, name):
-        prepared = in_turns(
-            comm, lambda: tfds.prepare(wanted, settings.data_dir, comm, holds_own_data(settings))
+            str(found), os.path.realpath(found), lambda: _signature([found], comm), pictures, reading
         )
     return _Listed(
-        name,
-        prepared.files,
-        functools.partial(comm.together, lambda: cache.signature(prepared.paths)),
-        functools.cache(lambda reading: tfds.pictures(prepared, reading.by_position)),
-        Reading("pictures", by_position=settings.by_position),
+        f"{found.title} in {found.pictures}",
+        ("celeba", os.path.realpath(str(found.pictures))),
+        lambda: _signature(found.paths, comm),
+        functools.cache(lambda _: found.open(comm.progress)),
+        Reading("pictures"),
+        found,
     )
 
 
 def own_shape(settings: DataSettings, comm: Communicator) -> Shape:
-    listed = _find(settings, comm)
-    return comm.broadcast(
-        comm.together(lambda: None if comm.rank else _survey(listed.pictures(listed.reading), settings, comm))
-    )
+    listed = _listed(settings, comm)
+    return comm.from_rank_0(lambda: _survey(listed.pictures(listed.reading), settings, comm))
 
 
 def _survey(pictures: Pictures, settings: DataSettings, comm: Communicator) -> Shape:
@@ -132,9 +141,8 @@ def _survey(pictures: Pictures, settings: DataSettings, comm: Communicator) -> S
                     side = MAX_PICTURE_SIDE if settings.patches else SURVEY_SIDE
                     pixels = content if isinstance(content, np.ndarray) else read_pixels(content, side)
                     may_be_grey = may_be_grey and bool((pixels == pixels[..., :1]).all())
-                    shapes.append(
-                        (pixels.shape[0], pixels.shape[1], pictures.channels or (1 if may_be_grey else 3))
-                    )
+                    channels = pictures.channels or (1 if may_be_grey else 3)
+                    shapes.append((pixels.shape[0], pixels.shape[1], channels))
             progress.advance()
             comm.progress()
             if pictures.shape and shapes and not may_be_grey:
@@ -144,44 +152,43 @@ def _survey(pictures: Pictures, settings: DataSettings, comm: Communicator) -> S
 
 def open_source(settings: DataSettings, comm: Communicator) -> Source:
     """Open the cached shards of the pictures, converting them first if they are new or have changed."""
-    listed = _find(settings, comm)
-    signature = listed.signature()
-
-    def read(reading: Reading, settings: DataSettings) -> Source:
-        with comm.phase(Phase.INDEXING, listed.name):
-            root = in_turns(
-                comm, lambda: _in_cache(listed._replace(reading=reading), signature, settings, comm)
-            )
-        return shard_source.open_root(root, settings, comm, listed.name)
-
-    published = celeba.find(settings)
+    listed = _listed(settings, comm)
+    signature, published = listed.signature(), listed.published
     if published:
         stored_size = comm.together(lambda: published.stored_size(settings, comm.say))
-        source = read(listed.reading, replace(settings, size=stored_size))
+        source = _open(listed, signature, replace(settings, size=stored_size), comm)
         return replace(source, image_shape=(*(settings.size or stored_size), source.image_shape[2]))
-    if not settings.by_position:
-        return read(listed.reading, settings)
+    if settings.by_position:
+        return _open_by_position(listed, signature, settings, comm)
+    return _open(listed, signature, settings, comm)
 
+
+def _open(listed: _Listed, signature: str, settings: DataSettings, comm: Communicator) -> Source:
+    with comm.phase(Phase.INDEXING, listed.name):
+        root = in_turns(comm, lambda: _in_cache(listed, signature, settings, comm))
+    return shard_source.open_root(root, settings, comm, listed.name)
+
+
+def _open_by_position(listed: _Listed, signature: str, settings: DataSettings, comm: Communicator) -> Source:
+    """Open the pictures as the first releases did, for a stored run that they began."""
     root = _earlier_conversion(listed, settings, comm) if settings.trained_on else None
     if root and root.name != signature:
         comm.say(f"Using the pictures of {listed.name} as they were when this model was trained on: {root}")
-    source = (
-        shard_source.open_root(root, settings, comm, listed.name) if root else read(listed.reading, settings)
-    )
+    if root:
+        source = shard_source.open_root(root, settings, comm, listed.name)
+    else:
+        source = _open(listed, signature, settings, comm)
     pictures = comm.together(lambda: listed.pictures(listed.reading))
-    # The first releases read every source as 8-bit pictures, and their runs go on with the same ones.
     is_other = settings.trained_on and settings.trained_on != source.fingerprint
-    if is_other and listed.reading.way == "auto" and settings.channels in (0, 1, 3):
+    may_be_8_bits = listed.reading.way == "auto" and settings.channels in (0, 1, 3)
+    if is_other and may_be_8_bits and (pictures.channels or pictures.files):
+        as_pictures = listed._replace(reading=listed.reading._replace(way="pictures"))
         with suppress(DataError):
-            if pictures.channels or pictures.files:
-                earlier = read(listed.reading._replace(way="pictures"), settings)
-                if earlier.fingerprint == settings.trained_on:
-                    comm.say(
-                        f"{listed.name} is read as 8-bit pictures, as it was when this model was trained"
-                    )
-                    source = earlier
-    is_test = comm.together(lambda: has_only_a_test_split(pictures))
-    return replace(source, validates_on_test=is_test)
+            earlier = _open(as_pictures, signature, settings, comm)
+            if earlier.fingerprint == settings.trained_on:
+                comm.say(f"{listed.name} is read as 8-bit pictures, as it was when this model was trained")
+                source = earlier
+    return replace(source, validates_on_test=has_only_a_test_split(pictures))
 
 
 def _earlier_conversion(listed: _Listed, settings: DataSettings, comm: Communicator) -> Path | None:
@@ -191,10 +198,8 @@ def _earlier_conversion(listed: _Listed, settings: DataSettings, comm: Communica
     """
     typed = itertools.product((settings.size, None, DEFAULT_SHAPE[:2]), (0, 1, 3))
     homes = [cache.entry("converted", listed.key, size, channels) for size, channels in typed]
-    shape, folder = (
-        (*(settings.size or ()), settings.channels),
-        "patches" if settings.patches else "converted",
-    )
+    shape = (*(settings.size or ()), settings.channels)
+    folder = "patches" if settings.patches else "converted"
     for converter in (*EARLIER_CONVERTERS, [BY_POSITION, listed.reading.way], [BY_POSITION, "pictures"]):
         homes.append(cache.entry(folder, converter, listed.key, shape))
         homes += [cache.entry(folder, converter, listed.key, shape, dtype) for dtype in TYPES]
@@ -212,17 +217,12 @@ def _earlier_conversion(listed: _Listed, settings: DataSettings, comm: Communica
 def _signature(paths: Sequence[Path], comm: Communicator) -> str:
     """Return a hash that changes with the files in `paths`. Raise DataError if ranks see different ones."""
     stamps = comm.together(lambda: [stamp for path in paths for stamp in _stamps(path, comm)])
-    contents = comm.allgather((len(stamps), cache.digest([(name, stamp[0]) for name, stamp in stamps])))
-
-    def require_same() -> None:
-        if contents[comm.rank] != contents[0]:
-            raise DataError(
-                f"the pictures in {paths[0]} differ in name or size from those of rank 0",
-                f"there are {len(stamps):,} here, and {contents[0][0]:,} there",
-                fix=SAME_DATA_FIX,
-            )
-
-    comm.together(require_same)
+    require_same(
+        comm,
+        cache.digest([(name, stamp[0]) for name, stamp in stamps]),
+        f"the pictures in {paths[0]} differ in name or size from those of rank 0",
+        f"there are {len(stamps):,} here, and {comm.broadcast(len(stamps)):,} there",
+    )
     return cache.digest(stamps)
 
 
@@ -261,8 +261,8 @@ def _in_cache(listed: _Listed, signature: str, settings: DataSettings, comm: Com
         with _lock(home, comm):
             if not (root / NOTES_FILE).exists() or not (root / "train").is_dir():
                 _convert(listed, root, transform, comm)
-            elif notes := (root / NOTES_FILE).read_text("utf-8"):
-                comm.say(notes)
+            elif (root / NOTES_FILE).stat().st_size:
+                comm.say((root / NOTES_FILE).read_text("utf-8"))
             _mark_in_use(root)
             if not reading.by_position:  # or a run could lose the only record of its split
                 _remove_unused(home, but=signature)
@@ -289,8 +289,8 @@ def _convert(listed: _Listed, root: Path, transform: Transform, comm: Communicat
     if comm.size > 1:
         tell(f"Rank {comm.rank} does this, and the others wait; `tfglow convert` would use all cores.")
     shutil.rmtree(root, ignore_errors=True)
-    given = listed.given(pictures)
-    report = convert(pictures, root, transform, given, Workers(), by_position=by_position, tick=comm.progress)
+    given = listed.published.annotations(pictures, comm.progress) if listed.published else Annotations()
+    report = convert(pictures, root, transform, given, by_position=by_position, on_progress=comm.progress)
     notes = list(report.notes)
     if report.skipped:
         notes.append(f"Some pictures were skipped; {root / SKIPPED_FILE} lists them.")
@@ -299,15 +299,14 @@ def _convert(listed: _Listed, root: Path, transform: Transform, comm: Communicat
 
 
 def _lock(home: Path, comm: Communicator) -> filelock.AcquireReturnProxy:
-    lock, told = filelock.FileLock(home / ".lock"), False
+    lock = filelock.FileLock(home / ".lock")
+    with suppress(filelock.Timeout):
+        return lock.acquire(timeout=2)
+    tell("Another process is converting the same pictures; waiting for it.")
     while True:
-        try:
+        comm.progress("waiting for another process's conversion")
+        with suppress(filelock.Timeout):
             return lock.acquire(timeout=2)
-        except filelock.Timeout:
-            comm.progress("waiting for another process's conversion")
-            if not told:
-                told = True
-                tell("Another process is converting the same pictures; waiting for it.")
 
 
 def _mark_in_use(root: Path) -> None:

@@ -4,7 +4,8 @@ import functools
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -16,11 +17,10 @@ from tfglow.data_loaders import cache
 from tfglow.data_loaders.convert import sources
 from tfglow.data_loaders.convert.file_names import file_key
 from tfglow.data_loaders.convert.layout import Annotations
-from tfglow.data_loaders.convert.sources import Pictures
-from tfglow.data_loaders.convert.table_files import MAX_TABLE_BYTES
-from tfglow.data_loaders.convert.tables import Table, parse_table, table_bytes
+from tfglow.data_loaders.convert.sources import Archive, Pictures
+from tfglow.data_loaders.convert.table_files import MAX_TABLE_BYTES, read_rows
+from tfglow.data_loaders.convert.tables import Table, read_table
 from tfglow.data_loaders.dataset import DataSettings, data_homes
-from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import listing
 from tfglow.errors import DataError, short_list
 from tfglow.images.pictures import read_pixels, walk_pictures
@@ -71,14 +71,14 @@ class Published:
         """The files and the folder that the conversion reads."""
         return list(dict.fromkeys(place.path for place in (self.pictures, *self.tables.values())))
 
-    def open(self, tick: Callable[[], None]) -> Pictures:
+    def open(self, on_progress: Callable[[], None]) -> Pictures:
         """List the pictures."""
         path, member = self.pictures
         with sources.reading(path):
             if path.is_dir():
-                pictures = sources.folder_pictures(path, tick)
+                pictures = sources.folder_pictures(path, on_progress)
             else:
-                pictures = sources.archive_pictures(path, False, tick, within=member)
+                pictures = Archive(path, member).pictures(on_progress)
         return replace(pictures, others=[], sidecars={})
 
     def stored_size(self, settings: DataSettings, say: Callable[[str], None]) -> Size:
@@ -101,11 +101,11 @@ class Published:
             say("Enlarged pictures give lower bits/dim than the paper's CelebA-HQ; see --image_size.")
         return kept if scale < 1 else asked
 
-    def annotations(self, pictures: Pictures, tick: Callable[[], None]) -> Annotations:
+    def annotations(self, pictures: Pictures, on_progress: Callable[[], None]) -> Annotations:
         """Return the official split and the attributes. What cannot be had is added to the notes."""
 
         def table(name: str) -> Table | None:
-            tick()
+            on_progress()
             return _read(self.tables[name]) if name in self.tables else None
 
         names = pictures.names
@@ -121,7 +121,7 @@ class Published:
         if not attributes:
             wanted = HQ_ATTRIBUTES if self.is_hq else ATTRIBUTES
             pictures.notes.append(f"There are no attributes: no {wanted}.txt goes with these pictures.")
-        tick()
+        on_progress()
         columns = list(attributes.values) if attributes else None  # in the published order
         return Annotations(labels="none", attributes=attributes, attribute_columns=columns, splits=splits)
 
@@ -135,19 +135,14 @@ class Published:
             return [], numbers if is_numbered_as_hq and "" in numbers else []  # "" is the key of 0.jpg
         originals = list(map(file_key, mapping.files))
         indexes = list(map(file_key, mapping.values[mapping.column("idx")]))
-        by_index, by_original = (
-            dict(zip(indexes, originals, strict=True)),
-            dict(zip(originals, indexes, strict=True)),
-        )
+        by_index = dict(zip(indexes, originals, strict=True))
+        by_original = dict(zip(originals, indexes, strict=True))
         if by_index.keys() >= set(numbers) and (is_numbered_as_hq or "" in numbers):
             return [by_index[number] for number in numbers], numbers
         if by_original.keys() >= set(numbers):
             return numbers, [by_original[number] for number in numbers]
         if is_numbered_as_hq:
-            lacking = [name for name, number in zip(names, numbers, strict=True) if number not in by_index]
-            raise DataError(
-                f"{mapping.path} has no row for {short_list(lacking, 3)}", fix="Download it again."
-            )
+            _require_rows(mapping, by_index, names, numbers)
         return [], []
 
     def _for(self, table: Table | None, names: list[str], numbers: list[str]) -> Table | None:
@@ -155,27 +150,26 @@ class Published:
         if table is None or not self.is_hq:
             return table
         row_of = {file_key(file): row for row, file in enumerate(table.files)}
-        lacking = [name for name, number in zip(names, numbers, strict=True) if number not in row_of]
-        if lacking:
-            raise DataError(f"{table.path} has no row for {short_list(lacking, 3)}", fix="Download it again.")
+        _require_rows(table, row_of, names, numbers)
         rows = [row_of[number] for number in numbers]
         values = {column: [cells[row] for row in rows] for column, cells in table.values.items()}
         return Table(table.path, names, [table.lines[row] for row in rows], {**values})
 
     def _own_size(self) -> Size:
         path, member = self.pictures
-        with sources.reading(path):
-            for content in walk_pictures(path) if path.is_dir() else sources.zip_contents(path, member):
-                try:
+        contents = (
+            walk_pictures(path) if path.is_dir() else (item.content for item in Archive(path, member).items())
+        )
+        for content in contents:
+            if isinstance(content, Path | bytes):
+                with suppress(DataError):  # the conversion names such a picture
                     return Size(*read_pixels(content).shape[:2])
-                except DataError:  # the conversion names such a picture
-                    continue
         raise DataError(f"{self.pictures} holds no picture that can be read", fix="Download it again.")
 
 
 def find(settings: DataSettings) -> Published | None:
-    """Return the published files for `--problem celeba`, unless there are shards of it."""
-    if settings.problem.name != "celeba" or settings.category or shard_source.find_root(settings):
+    """Return the published files for `--problem celeba`, if they are there."""
+    if settings.problem.name != "celeba" or settings.category:
         return None
     for home in data_homes(settings.data_dir):
         places = list(_places(home, _MAX_DEPTH))
@@ -229,15 +223,20 @@ def _in_zip(path: Path, signature: str) -> list[Place]:
 
 
 def _read(place: Place) -> Table:
-    if not place.member:
-        data = table_bytes(place.path)
-    else:
+    data = None
+    if place.member:
         with sources.reading(place.path), zipfile.ZipFile(place.path) as archive:
             data = archive.open(place.member).read(MAX_TABLE_BYTES + 1)
-    first, _, rest = data.partition(b"\n")
-    if first.strip().isdigit():  # the published count of rows; the line stays, for the numbers in errors
-        data = b"\n" + rest
-    return parse_table(data, Path(str(place)))
+    path = Path(str(place))
+    rows = read_rows(path, data)
+    has_count = rows and "".join(rows[0].cells).isdigit()  # the published lists start with their length
+    return read_table(path, rows=rows[1:] if has_count else rows)
+
+
+def _require_rows(table: Table, listed: Container[str], names: list[str], numbers: list[str]) -> None:
+    lacking = [name for name, number in zip(names, numbers, strict=True) if number not in listed]
+    if lacking:
+        raise DataError(f"{table.path} has no row for {short_list(lacking, 3)}", fix="Download it again.")
 
 
 def _official_split(names: list[str], numbers: list[str]) -> Table | None:

@@ -140,7 +140,8 @@ def _numbered_in_a_row(pictures: Sequence[str], classes: Sequence[str]) -> bool:
     """Return whether the files' numbers run on from each folder to the next."""
     numbers = defaultdict(list)
     for picture, folder in zip(pictures, classes, strict=True):
-        if not (match := re.fullmatch(r"\D*(\d{1,20})\.\w+", os.path.basename(picture))):
+        match = re.fullmatch(r"\D*(\d{1,20})\.\w+", os.path.basename(picture))
+        if not match:
             return False
         numbers[folder].append(int(match[1]))
     ordered = [numbers[folder] for folder in sorted(numbers, key=natural_order)]

@@ -15,8 +15,9 @@ from tfglow.data_loaders.convert import folders
 from tfglow.data_loaders.convert.file_names import Parts, folded, natural_order
 from tfglow.data_loaders.convert.folders import SETTLE_CLASSES, SPLIT_NAMES
 from tfglow.data_loaders.convert.sources import Pictures
-from tfglow.data_loaders.convert.tables import Table, plain_cell, read_table, sidecar_table, table_bytes
-from tfglow.data_loaders.dataset import NO_CLASS
+from tfglow.data_loaders.convert.table_files import read_rows
+from tfglow.data_loaders.convert.tables import Table, plain_cell, read_table, sidecar_table
+from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
 from tfglow.data_loaders.shards.folder import Manifest
 from tfglow.data_loaders.shards.records import N_ATTRIBUTES
 from tfglow.errors import DataError, UsageError, short_list
@@ -44,7 +45,7 @@ class Annotations:
 
 
 class Plan:
-    """The members of each split, by number and in the order to store them, with labels and attributes.
+    """Each picture's split, label and attributes, and the order in which to store the pictures.
 
     If the source names no validation pictures, they are drawn later, by their pixels.
     """
@@ -54,9 +55,12 @@ class Plan:
         self._read = functools.cache(lambda path: read_table(path, pictures.files or pictures.names))
         self.notes = list(pictures.notes)  # what is left out, and what is a guess
         self._splits, self._paths = self._find_splits(by_position)
-        self.members = self._members_by_position() if by_position else self._members()
-        self._used = np.sort(np.concatenate([self.members["train"], self.members["validation"]]))
-        self._test = self.members["test"]  # which has no say in the classes
+        members = self._members_by_position() if by_position else self._members()
+        self.order = np.concatenate(members)
+        self.sides = np.full(len(pictures.names), "", "U10")  # "" for a picture that is left out
+        self.sides[self.order] = np.repeat(SPLITS[:3], [len(each) for each in members])
+        self._used = np.sort(np.concatenate(members[:2]))
+        self._test = members[2]  # which has no say in the classes
         classes, self.labels = self._find_classes()
         attribute_names, self.attributes = self._find_attributes()
         self.manifest = Manifest(tuple(classes), tuple(attribute_names))
@@ -82,7 +86,8 @@ class Plan:
             splits[kept] = "train"
         else:
             splits[kept] = self._pictures.splits or [found[paths[number]][0] for number in kept]
-            if outside := [names[number] for number in kept[splits[kept] == ""]]:
+            outside = [names[number] for number in kept[splits[kept] == ""]]
+            if outside:
                 some = short_list(outside, 3)
                 self.notes.append(
                     f"Leaving out {len(outside):,} pictures in no split: {some}. {_SETTLE_SPLITS}"
@@ -94,11 +99,13 @@ class Plan:
     def _wanted_folders(self, paths: set[Parts]) -> set[Parts]:
         wanted: set[Parts] = set()
         for name in self._given.only or ():
-            if not (inside := {path for path in paths if f"/{name.strip('/')}/" in f"/{'/'.join(path)}/"}):
+            inside = {path for path in paths if f"/{name.strip('/')}/" in f"/{'/'.join(path)}/"}
+            if not inside:
                 fix = f"Name a folder within it, as in the path {self._pictures.names[0]}."
                 raise UsageError(f"--only {name} is no folder of pictures in {self._pictures.title}", fix=fix)
             wanted |= inside
-        if not wanted and paths != (masks := folders.mask_folders(paths)) and masks:
+        masks = folders.mask_folders(paths)
+        if masks and masks != paths and not wanted:
             self.notes.append(
                 f"Leaving out {short_list(sorted(map('/'.join, masks)), 3)}: as a guess, they hold masks. "
                 "`tfglow convert --only FOLDER...` chooses the folders."
@@ -123,7 +130,8 @@ class Plan:
         shuffled = by_name[order.permutation(len(by_name), self._given.seed, order.Stream.CONVERSION)]
         return [shuffled[self._splits[shuffled] == split] for split in _PARTITIONS.values()]
 
-    def _members(self) -> dict[str, np.ndarray]:
+    def _members(self) -> list[np.ndarray]:
+        """Return the training, the validation and the test pictures."""
         # Apart, so that a run goes on when test pictures or masks are added.
         train, validation, _ = self._shuffled(np.flatnonzero(np.isin(self._splits, ["train", "validation"])))
         *_, test = self._shuffled(np.flatnonzero(self._splits == "test"))
@@ -142,9 +150,9 @@ class Plan:
             raise UsageError(
                 f"--validation {asked:g} leaves none of {len(train):,} to train on", fix="Give less."
             )
-        return {"train": train, "validation": validation, "test": test}
+        return [train, validation, test]
 
-    def _members_by_position(self) -> dict[str, np.ndarray]:
+    def _members_by_position(self) -> list[np.ndarray]:
         """Return the split of a stored run that has no rule. Such a run validates on a test split too."""
         train, validation, test = self._shuffled(range(len(self._splits)))
         if not train.size:
@@ -153,7 +161,7 @@ class Plan:
         validation = validation if validation.size else test
         if not validation.size:
             validation, train = np.split(train, [held_out.count_by_position(len(train))])
-        return {"train": train, "validation": validation, "test": test[:0]}
+        return [train, validation, test[:0]]
 
     def _find_classes(self) -> Classes:
         pictures, way = self._pictures, self._given.labels
@@ -161,8 +169,8 @@ class Plan:
         if str(way) in {Path(name).name for name in pictures.sidecars} and not os.path.exists(str(way)):
             way = None  # it lies within the source, and is read in any case
         if isinstance(way, Path) and way.suffix == ".json":  # which may state that there are no labels
-            table = sidecar_table({str(way): table_bytes(way)})
-            return self._table_classes(table) if table else no_classes
+            rows = read_rows(way)
+            return self._table_classes(read_table(way, rows=rows)) if rows else no_classes
         if isinstance(way, Path):
             return self._table_classes(self._table(way))
         if way == "none":
@@ -195,9 +203,8 @@ class Plan:
     def _numbered(self, classes: list[str], of_test: list[str]) -> Classes:
         """Number the classes of the pictures in use. There are none unless each picture has one."""
         labels, names = np.zeros(len(self._splits), int), sorted(set(classes), key=natural_order)
-        if loose := [
-            self._pictures.names[n] for n, name in zip(self._used, classes, strict=True) if not name
-        ]:
+        loose = [self._pictures.names[n] for n, name in zip(self._used, classes, strict=True) if not name]
+        if loose:
             problem = f"{len(loose):,} pictures have no class: {short_list(loose, 3)}"
             fix = "`tfglow convert --labels TABLE` gives them one; `--only FOLDER` leaves them out."
             if isinstance(self._given.labels, str):
@@ -212,7 +219,8 @@ class Plan:
         numbers = {name: number for number, name in enumerate(names)}
         labels[self._used] = [numbers[name] for name in classes]
         labels[self._test] = [numbers.get(name, NO_CLASS) for name in of_test]
-        if untrained := [names[n] for n in np.setdiff1d(labels[self._used], labels[self._splits == "train"])]:
+        untrained = [names[n] for n in np.setdiff1d(labels[self._used], labels[self._splits == "train"])]
+        if untrained:
             self.notes.append(
                 f"Only validation has the classes {short_list(untrained, 3)}, so the classes or the split "
                 f"may be a wrong guess. {SETTLE_CLASSES} {_SETTLE_SPLITS}"
@@ -255,7 +263,8 @@ class Plan:
         rows = np.array([by_file[file] for file in files], np.int64)
         unused = np.setdiff1d(range(len(table.files)), rows)
         spare = short_list((f"{table.files[row]} (line {table.lines[row]})" for row in unused), 3)
-        if lacking := [self._pictures.names[number] for number in needed[rows[needed] < 0]]:
+        lacking = [self._pictures.names[number] for number in needed[rows[needed] < 0]]
+        if lacking:
             raise DataError(
                 f"{table.path} has no row for {len(lacking):,} of the {len(needed):,} pictures",
                 f"pictures with no row: {short_list(lacking, 3)}",

@@ -50,7 +50,8 @@ def with_own_values(files: Pictures, reading: Reading, on_progress: Callable[[],
         pictures.channels = channels.most_common(1)[0][0]
         if pictures.channels == 1 and 3 in channels and not reading.by_position:  # or colour would turn grey
             pictures.channels = 3
-        if len(shapes := {each.shape for each in kept}) == 1:
+        shapes = {each.shape for each in kept}
+        if len(shapes) == 1:
             pictures.shape = (*shapes.pop()[:2], pictures.channels)  # type: ignore[assignment]
     if reading.way == "pictures":
         contents = [each._replace(pages=min(each.pages, 1)) for each in contents]
@@ -73,19 +74,11 @@ def with_own_values(files: Pictures, reading: Reading, on_progress: Callable[[],
         return (page.astype(pictures.dtype) if keeps else _seen(page, own_ends) for page in pages)
 
     firsts = np.cumsum([0, *(each.pages for each in contents)]).tolist()
-    pictures.files = [
-        name for name, each in zip(files.names, contents, strict=True) for _ in range(each.pages)
-    ]
-    pictures.stacks = [
-        each.stack or name
-        for name, each in zip(files.names, contents, strict=True)
-        for _ in range(each.pages)
-    ]
-    pictures.names = [
-        name if each.pages == 1 else f"{name}[{page}]"
-        for name, each in zip(files.names, contents, strict=True)
-        for page in range(each.pages)
-    ]
+    pictures.names, pictures.files, pictures.stacks = [], [], []
+    for name, each in zip(files.names, contents, strict=True):
+        pictures.names += [name] if each.pages == 1 else [f"{name}[{page}]" for page in range(each.pages)]
+        pictures.files += [name] * each.pages
+        pictures.stacks += [each.stack or name] * each.pages
     pictures.items = lambda: (
         Item(first, page)
         for number, content, *_ in files.items()
@@ -146,19 +139,23 @@ def _losses(
         found = [name for name, is_chosen in zip(names, chosen, strict=False) if is_chosen]
         return f"{len(found):,} of the {len(names):,} files ({short_list(found, 3)})" if found else ""
 
-    if files := some(reduced):
+    files = some(reduced)
+    if files:
         scale = "".join(
             f" In {name}, {low:g} is black and {high:g} white." for name, (low, high) in ends.items()
         )
         yield f"{files} have more than 8 bits or 3 channels, and lose them.{scale} --read_as data keeps them."
-    if reading.way == "pictures" and (files := some([each.pages > 1 for each in contents])):
-        dropped = sum(max(0, each.pages - 1) for each in contents)
+    dropped = sum(max(0, each.pages - 1) for each in contents)
+    if reading.way == "pictures" and dropped:
+        files = some([each.pages > 1 for each in contents])
         yield f"Leaving out {dropped:,} pages of {files}: all but the first. --read_as auto keeps them."
-    if files := some([each.is_animated for each in contents]):
+    files = some([each.is_animated for each in contents])
+    if files:
         yield f"{files} are animations, and give only their first frame. For all, save them as TIFF stacks."
     is_tiff = [name.lower().endswith((".tif", ".tiff")) for name in names]
     on_white = [
         each.has_alpha and not each.is_measured and reading.channels != each.shape[2] for each in contents
     ]
-    if files := some(np.logical_and(is_tiff, on_white).tolist()):
+    files = some(np.logical_and(is_tiff, on_white).tolist())
+    if files:
         yield f"{files} declare their last channel as alpha, and are put on white. --channels 4 keeps it."

@@ -1,6 +1,5 @@
 """The conversion: read a source, decode and resize on all cores, write shards."""
 
-import io
 import math
 import multiprocessing
 import os
@@ -9,10 +8,11 @@ import signal
 import tarfile
 import threading
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field, replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,7 @@ from tfglow.images.pictures import (
     MAX_PICTURE_SIDE,
     Shape,
     fit_images,
+    open_file,
     pad,
     read_pixels,
     require_grey_or_colour,
@@ -97,16 +98,10 @@ class Transform:
 
 def _key(content: Path | bytes | np.ndarray, pixels: np.ndarray) -> float:
     if not isinstance(content, np.ndarray):
-        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+        with open_file(content) as file:
             is_jpeg = file.read(2) == b"\xff\xd8"
         pixels = read_pixels(content, _KEY_SIDE) if is_jpeg else pixels
     return held_out.key_of(pixels)
-
-
-@dataclass(frozen=True)
-class Workers:
-    count: int = field(default_factory=usable_cores)
-    processes: bool = False  # threads where MPI has started, since that must not fork
 
 
 @dataclass(frozen=True)
@@ -146,9 +141,9 @@ def _files(path: Path, on_progress: Callable[[], None]) -> Pictures:
         if path.is_file() and path.suffix.lower() in (".tif", ".tiff"):
             return Pictures(str(path), [path.name], lambda: iter([Item(0, path)]))
         if path.is_file() and tarfile.is_tarfile(path):
-            return sources.archive_pictures(path, True, on_progress)
+            return sources.Archive(path, is_tar=True).pictures(on_progress)
         if path.is_file() and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
-            return sources.archive_pictures(path, False, on_progress)
+            return sources.Archive(path).pictures(on_progress)
     raise DataError(
         f"{path} is not a source of pictures" if path.exists() else f"{path} does not exist",
         *sources.unread_files([path.name] if path.exists() else []),
@@ -161,15 +156,18 @@ def convert(
     out: Path,
     transform: Transform,
     given: Annotations,
-    workers: Workers,
     *,
+    processes: int = 0,
     shards: int = 0,
     value_range: str | None = None,
     overwrite: bool = False,
     by_position: bool = False,
-    tick: Callable[[], None] = lambda: None,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Report:
-    """Write the shards of `pictures` to `out`, whole or not at all. `tick` is called on any progress."""
+    """Write the shards of `pictures` to `out`, whole or not at all.
+
+    With no `processes`, threads decode: a process in which MPI has started must not fork.
+    """
     unread = list(sources.unread_files(pictures.others))
     if not pictures.names:
         raise DataError(
@@ -180,7 +178,7 @@ def convert(
     require_channels(pictures, transform.image_shape[2])
     units = Units(pictures.dtype, *parse_range(value_range)) if value_range else None
     plan = Plan(pictures, given, by_position)
-    count = sum(map(len, plan.members.values()))
+    count = len(plan.order)
     notes = [f"warning: {note}" for note in (*(f"Leaving out {files}." for files in unread), *plan.notes)]
     for note in notes:
         tell(note)
@@ -190,25 +188,25 @@ def convert(
             f"an image of {size:,} bytes does not fit in a record", fix="Give a smaller --image_size."
         )
     survey = ValueSurvey(count, units) if pictures.channels or units else None
-    transform = replace(transform, with_keys=not plan.members["validation"].size)
+    transform = replace(transform, with_keys="validation" not in plan.sides)
     with staged(out, overwrite) as staging:
-        _require_room(count, size, workers.count, out)
+        _require_room(count, size, processes or usable_cores(), out)
         writer = ShardWriter(staging, count, size, shards)
-        written, skipped = _write(pictures, plan, writer, transform, workers, tick, survey)
+        decoded = _transformed(transform, processes, _wanted(pictures, plan, survey, on_progress))
+        with closing(decoded):  # which ends its workers after a failure
+            written = _write(
+                decoded, pictures, plan, writer, None if pictures.channels else survey, on_progress
+            )
+        skipped = written.skipped
         if not (written.sides == "train").any():
             raise _too_many_broken(skipped, pictures)
         settled = list[str]()
-        sides, rule = (written.sides, "") if by_position else settle(written, given, settled)
+        sides, rule = (written.sides, "") if by_position else settle(written, pictures, given, settled)
         counts = {split: int((sides == split).sum()) for split in SPLITS}
         counts = {split: number for split, number in counts.items() if number or split == "validation"}
-        if rule == held_out.PART and counts["validation"]:
+        if written.enlarged:
             settled.append(
-                f"One stack holds most of the pictures: its last {counts['validation']:,} pages validate, "
-                "and a few before them are on neither side."
-            )
-        if written.is_enlarged.any():
-            settled.append(
-                f"{written.is_enlarged.sum():,} of the {count:,} pictures are enlarged, which lowers their "
+                f"{written.enlarged:,} of the {count:,} pictures are enlarged, which lowers their "
                 "bits/dim. A smaller --image_size avoids that."
             )
         if shards > counts["train"]:
@@ -216,8 +214,7 @@ def convert(
         for note in settled:
             tell(note)
         notes += settled
-        ordered = np.concatenate(list(plan.members.values()))
-        files = writer.finish(sides[ordered], resolution(*transform.image_shape[:2]), tick)
+        files = writer.finish(sides[plan.order], resolution(*transform.image_shape[:2]), on_progress)
         manifest = replace(plan.manifest, shards=files, held_out=rule)
         if survey:
             units = units or survey.units(pictures.dtype)
@@ -238,50 +235,46 @@ def _require_room(count: int, size: int, workers: int, out: Path) -> None:
     fix = "Give a smaller --image_size."
     # A picture takes some twelve times its size while it is resized in floats.
     require_memory(12 * size * min(count, workers), "converting", f"{fix} Fewer --workers also need less.")
-    if count * size > (free := shutil.disk_usage(out).free):
+    free = shutil.disk_usage(out).free
+    if count * size > free:
         raise DataError(f"the shards need {count * size:,} bytes, and {out} has {free:,} free", fix=fix)
 
 
+def _wanted(
+    pictures: Pictures, plan: Plan, survey: ValueSurvey | None, on_progress: Callable[[], None]
+) -> Iterator[Item]:
+    """Yield the pictures that are in a split.
+
+    Measured values are surveyed here, before resizing would smear a fill value into others.
+    """
+    for item in pictures.items():
+        own, side = item.content, plan.sides[item.number]
+        is_surveyed = pictures.channels and side in ("train", "validation")
+        if survey and is_surveyed and isinstance(own, np.ndarray) and np.isfinite(own).all():
+            survey.add(own)
+        if side:
+            yield item
+        on_progress()
+
+
 def _write(
+    decoded: Iterable[Item],
     pictures: Pictures,
     plan: Plan,
     writer: ShardWriter,
-    transform: Transform,
-    workers: Workers,
-    on_progress: Callable[[], None],
     survey: ValueSurvey | None,
-) -> tuple[Written, dict[str, str]]:
-    """Decode every picture and hand it to the writer. Return those written, and why others were skipped."""
-    ordered, total = np.concatenate(list(plan.members.values())), len(pictures.names)
-    places, named = np.full(total, -1), np.full(total, "", "U10")
-    places[ordered] = np.arange(len(ordered))
-    for split, members in plan.members.items():
-        named[members] = split
-    stacks = np.unique(pictures.stacks, return_inverse=True)[1] if pictures.stacks else None
-    own_keys, fitted_keys = np.zeros((2, total))
-    written = Written(
-        np.full(total, "", "U10"), own_keys, fitted_keys, np.zeros(total, bool), pictures.names, stacks
-    )
-    n_classes = len(plan.manifest.classes)
-
-    def wanted() -> Iterator[Item]:
-        for item in pictures.items():
-            own = item.content
-            # Values are surveyed before they are resized, which would smear a fill value into others.
-            is_surveyed = named[item.number] in ("train", "validation") and isinstance(own, np.ndarray)
-            if survey and pictures.channels and is_surveyed and np.isfinite(own).all():  # type: ignore[arg-type]
-                survey.add(own)  # type: ignore[arg-type]
-            if named[item.number]:
-                yield item
-            on_progress()
-
-    skipped: dict[str, str] = {}
-    with Progress(f"Converting {pictures.title}", len(ordered), "pictures") as progress:
-        for number, image, label, key, is_enlarged in _transformed(transform, workers, wanted()):
-            name = pictures.names[number]
+    on_progress: Callable[[], None],
+) -> Written:
+    """Hand each decoded picture to the writer, and name those that are skipped."""
+    written, n_classes = Written(len(pictures.names)), len(plan.manifest.classes)
+    places = np.full(len(pictures.names), -1)
+    places[plan.order] = np.arange(len(plan.order))
+    with Progress(f"Converting {pictures.title}", len(plan.order), "pictures") as progress:
+        for number, image, label, key, is_enlarged in decoded:
+            name, side = pictures.names[number], plan.sides[number]
             if isinstance(image, np.ndarray):
                 label = label if plan.labels is None else int(plan.labels[number])
-                is_withheld = label == NO_CLASS and named[number] == "test"
+                is_withheld = label == NO_CLASS and side == "test"
                 if n_classes and not 0 <= label < n_classes and not is_withheld:
                     raise DataError(
                         f"{pictures.title}, {name}: the label {label} is outside the {n_classes} classes",
@@ -289,20 +282,20 @@ def _write(
                     )
                 attributes = () if plan.attributes is None else plan.attributes[number].tolist()
                 writer.add(places[number], records.encode(records.Record(image, label, attributes)))
-                written.sides[number], written.own_keys[number] = named[number], key
+                written.sides[number], written.own_keys[number] = side, key
                 written.fitted_keys[number] = held_out.key_of(image)
-                written.is_enlarged[number] = is_enlarged
-                if survey and not pictures.channels:
+                written.enlarged += is_enlarged
+                if survey:
                     survey.add(image)
             elif isinstance(image, DataError):
-                skipped[name] = image.summary
-                if 2 * len(skipped) > len(ordered):
-                    raise _too_many_broken(skipped, pictures)
-                if len(skipped) <= _MAX_TOLD:
+                written.skipped[name] = image.summary
+                if 2 * len(written.skipped) > len(plan.order):
+                    raise _too_many_broken(written.skipped, pictures)
+                if len(written.skipped) <= _MAX_TOLD:
                     tell(f"Skipping {name}: {image}")
             progress.advance()
             on_progress()
-    return written, skipped
+    return written
 
 
 def _too_many_broken(skipped: dict[str, str], pictures: Pictures) -> DataError:
@@ -313,11 +306,9 @@ def _too_many_broken(skipped: dict[str, str], pictures: Pictures) -> DataError:
     )
 
 
-def _transformed(transform: Transform, workers: Workers, items: Iterable[Item]) -> Iterator[Item]:
-    run = _in_processes if workers.processes and workers.count > 1 else prefetch
-    for chunk in run(
-        transform, _chunks(items, math.prod(transform.image_shape)), workers.count, 2 * workers.count
-    ):
+def _transformed(transform: Transform, processes: int, items: Iterable[Item]) -> Generator[Item, None, None]:
+    run, count = _in_processes if processes > 1 else prefetch, processes or usable_cores()
+    for chunk in run(transform, _chunks(items, math.prod(transform.image_shape)), count, 2 * count):
         yield from chunk
 
 
@@ -355,8 +346,7 @@ def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def exit_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -1,27 +1,25 @@
 """The side that each picture of a conversion ends on, once its pixels are known."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from tfglow.data_loaders import held_out
 from tfglow.data_loaders.convert.file_names import natural_order
 from tfglow.data_loaders.convert.layout import Annotations
+from tfglow.data_loaders.convert.sources import Pictures
 
 
-class Written(NamedTuple):
-    """The pictures of a source, by number."""
+class Written:
+    """What became of the pictures of a source, by number."""
 
-    sides: np.ndarray  # as the source names them; "" for one that is left out or cannot be read
-    own_keys: np.ndarray  # of the pixels at their own size
-    fitted_keys: np.ndarray  # of the pixels as they are stored: twins have the same
-    is_enlarged: np.ndarray
-    names: Sequence[str]
-    stacks: np.ndarray | None
+    def __init__(self, count: int) -> None:
+        self.sides = np.full(count, "", "U10")  # as the source names them; "" if left out or unreadable
+        self.own_keys = np.zeros(count)  # of the pixels at their own size
+        self.fitted_keys = np.zeros(count)  # of the pixels as they are stored: twins have the same
+        self.enlarged = 0
+        self.skipped: dict[str, str] = {}  # name: reason
 
 
-def settle(written: Written, given: Annotations, notes: list[str]) -> held_out.Drawn:
+def settle(written: Written, pictures: Pictures, given: Annotations, notes: list[str]) -> held_out.Drawn:
     """Draw validation pictures if there are none, and keep twins off opposite sides."""
     sides, keys, rule = written.sides.copy(), written.own_keys, ""
     kind = "pixels"
@@ -45,10 +43,16 @@ def settle(written: Written, given: Annotations, notes: list[str]) -> held_out.D
             keys, kind = written.fitted_keys, "fitted"
         train = np.flatnonzero(sides == "train")
         stacks = None
-        if written.stacks is not None:  # a stack's files are in order only if z2 comes before z10
-            train = np.array(sorted(train.tolist(), key=lambda number: natural_order(written.names[number])))
-            stacks = written.stacks[train]
+        if pictures.stacks:  # a stack's files are in order only if z2 comes before z10
+            train = np.array(sorted(train.tolist(), key=lambda number: natural_order(pictures.names[number])))
+            stacks = np.unique(pictures.stacks, return_inverse=True)[1][train]
         asked = given.validation or held_out.SHARE
         sides[train], rule = held_out.draw(keys[train], kind, stacks, asked, given.seed)
         sides[twins("validation", of="train")] = "spare"  # alike only once resized, or as pages
+    n_held = (sides == "validation").sum()
+    if rule == held_out.PART and n_held:
+        notes.append(
+            f"One stack holds most of the pictures: its last {n_held:,} pages validate, "
+            "and a few before them are on neither side."
+        )
     return held_out.Drawn(sides, rule)

@@ -142,7 +142,7 @@ def _locked(out: Path) -> Iterator[None]:
 def _sorted_records(pile: Path) -> Iterator[tuple[int, bytes]]:
     with pile.open("rb") as source:
         entries = []
-        while header := source.read(_ENTRY.size):
+        for header in iter(lambda: source.read(_ENTRY.size), b""):
             place, length = _ENTRY.unpack(header)
             entries.append((place, source.seek(length, os.SEEK_CUR) - length, length))
         for place, offset, length in sorted(entries):

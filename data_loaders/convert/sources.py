@@ -19,6 +19,7 @@ from tfglow.errors import DataError, TfglowError, short_list
 from tfglow.images.pictures import Shape, is_litter, is_picture, walk_files
 
 MAX_MEMBER_BYTES = 2**30
+_TOO_LARGE = f"it unpacks to more than the limit of {MAX_MEMBER_BYTES:,} bytes"
 _UNPACKING_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 _READING_ERRORS = (OSError, EOFError, ValueError, RuntimeError, OverflowError, *_UNPACKING_ERRORS)
 SIDECAR = re.compile(r"(.*/)?(dataset\.json|val_annotations\.txt)|.*\.cls")  # see tables.sidecar_table
@@ -78,7 +79,8 @@ class Pictures:
     channels: int = 0  # of measured data, whose items are arrays of `dtype`; 0 for 8-bit pictures
 
     def add_other(self, name: str, read: Callable[[], Content]) -> None:
-        if SIDECAR.fullmatch(name) and isinstance(content := read(), bytes):
+        content = read() if SIDECAR.fullmatch(name) else None
+        if isinstance(content, bytes):
             self.sidecars[name] = content
         else:
             self.others.append(name)
@@ -87,11 +89,12 @@ class Pictures:
 def unread_files(names: Sequence[str]) -> Iterator[str]:
     """Describe the files that may hold pictures but are not read, each kind with its fix."""
     for pattern, kind, fix in _UNREAD:
-        if found := sorted(filter(re.compile(pattern, re.IGNORECASE).fullmatch, names)):
+        found = sorted(filter(re.compile(pattern, re.IGNORECASE).fullmatch, names))
+        if found:
             yield f"{len(found):,} {kind} ({short_list(found, 3)}): {fix}"
 
 
-def folder_pictures(folder: Path, on_progress: Callable[[], None] = lambda: None) -> Pictures:
+def folder_pictures(folder: Path, on_progress: Callable[[], None]) -> Pictures:
     pictures = Pictures(str(folder))
     for path in walk_files(folder):
         if is_picture(path):
@@ -104,43 +107,37 @@ def folder_pictures(folder: Path, on_progress: Callable[[], None] = lambda: None
     return pictures
 
 
-def archive_pictures(
-    path: Path, is_tar: bool, on_progress: Callable[[], None] = lambda: None, within: str = ""
-) -> Pictures:
-    """List an archive, or the folder `within` it.
+class Archive:
+    """A zip or a tar, or a folder `within` it. A compressed tar can only be read in order, so each is."""
 
-    A compressed tar can only be read in order, so an archive is passed twice: for names, then content.
-    """
-    linked: set[str] = set()
+    def __init__(self, path: Path, within: str = "", is_tar: bool = False) -> None:
+        self._path, self._folder, self._is_tar = path, within and f"{within}/", is_tar
+        self._linked: set[str] = set()  # the members that a tar's hard links mean, known after one pass
 
-    def files() -> Iterator[tuple[str, Callable[[], Content]]]:
-        with reading(path):
-            for name, read in _tar_files(path, linked) if is_tar else _zip_files(path):
-                name = PurePosixPath(name.replace("\\", "/")).as_posix().lstrip("/")
-                if name.startswith(within and f"{within}/") and not is_litter(name):
-                    yield name, read
+    def pictures(self, on_progress: Callable[[], None]) -> Pictures:
+        """List the pictures."""
+        pictures = Pictures(str(self._path), items=self.items)
+        for name, read in self.files():
+            if has_picture_suffix(name):
+                pictures.names.append(name)
+            else:
+                pictures.add_other(name, read)
+            on_progress()
+        return pictures
 
-    def items() -> Iterator[Item]:
-        contents = (read() for name, read in files() if has_picture_suffix(name))
+    def items(self) -> Iterator[Item]:
+        contents = (read() for name, read in self.files() if has_picture_suffix(name))
         return (Item(number, content) for number, content in enumerate(contents))
 
-    pictures = Pictures(str(path), items=items)
-    for name, read in files():
-        if has_picture_suffix(name):
-            pictures.names.append(name)
-        else:
-            pictures.add_other(name, read)
-        on_progress()
-    return pictures
-
-
-def zip_contents(path: Path, within: str) -> Iterator[bytes]:
-    """Yield the pictures of a zip, or of a folder within it, that can be unpacked."""
-    for name, read in _zip_files(path):
-        if name.startswith(within and f"{within}/") and has_picture_suffix(name) and not is_litter(name):
-            content = read()
-            if isinstance(content, bytes):
-                yield content
+    def files(self) -> Iterator[tuple[str, Callable[[], Content]]]:
+        """Yield each file's name, and a function that unpacks it."""
+        with reading(self._path):
+            for name, read in (
+                _tar_files(self._path, self._linked) if self._is_tar else _zip_files(self._path)
+            ):
+                name = PurePosixPath(name.replace("\\", "/")).as_posix().lstrip("/")
+                if name.startswith(self._folder) and not is_litter(name):
+                    yield name, read
 
 
 @contextmanager
@@ -168,7 +165,7 @@ def _zip_files(path: Path) -> Iterator[tuple[str, Callable[[], Content]]]:
 
 def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Content:
     if member.file_size > MAX_MEMBER_BYTES:
-        return _too_large()
+        return DataError(_TOO_LARGE)
     if member.flag_bits & 1:
         return DataError("it is encrypted; unpack the archive with its password first")
     try:
@@ -182,7 +179,9 @@ def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Content:
 
 def _tar_files(path: Path, linked: set[str]) -> Iterator[tuple[str, Callable[[], Content]]]:
     with tarfile.open(path, encoding="utf-8") as archive:
-        while (member := archive.next()) is not None and member.size >= 0:
+        for member in iter(archive.next, None):
+            if member.size < 0:
+                raise EOFError("it is damaged")
             if member.islnk():
                 linked.add(member.linkname)
             if not member.isdir():
@@ -191,22 +190,19 @@ def _tar_files(path: Path, linked: set[str]) -> Iterator[tuple[str, Callable[[],
                 archive.members.pop()  # type: ignore[attr-defined]  # or tarfile would keep them all
         # tarfile ends quietly where an archive is cut between members; a whole one ends in zeros.
         archive.fileobj.seek(archive.offset)  # type: ignore[union-attr]
-        if member or archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # type: ignore[union-attr]
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # type: ignore[union-attr]
             raise EOFError("it is truncated or damaged")
 
 
 def _tar_content(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> Content:
     if member.size > MAX_MEMBER_BYTES:
-        return _too_large()
+        return DataError(_TOO_LARGE)
     if not member.isfile() and not member.islnk():  # a hard link means an earlier member
         return DataError("it is a link or a device, not a file")
     with reading(path), suppress(KeyError):
         if member.islnk():  # extractfile would look for it by reading the archive to its end
             member = {each.name: each for each in archive.members}[member.linkname]  # type: ignore[attr-defined]
-        if member.isfile() and (file := archive.extractfile(member)):
+        file = archive.extractfile(member) if member.isfile() else None
+        if file:
             return file.read(min(member.size, MAX_MEMBER_BYTES))
     return DataError("it is a link to a file that the archive lacks")
-
-
-def _too_large() -> DataError:
-    return DataError(f"it unpacks to more than the limit of {MAX_MEMBER_BYTES:,} bytes")

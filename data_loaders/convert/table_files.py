@@ -9,18 +9,18 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from tfglow.data_loaders.convert.file_names import clean
 from tfglow.errors import DataError, short_list
-from tfglow.system.files import decode_text
+from tfglow.system.files import decode_text, os_errors
 from tfglow.system.progress import tell
 
 MAX_TABLE_BYTES = 2**29
 SAVE_AGAIN = "Save it as CSV in UTF-8, with one row for each picture."
 _SEPARATORS = ",;\t|"
-_SAMPLE_LINES = 50
 _PAIR_TYPES = ([str, int], [str, float], [str, str])
 _SHEET_ROWS = 2**20  # the most that Excel has
 
@@ -30,8 +30,11 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(data: bytes, path: Path) -> list[Row]:
-    """Return the rows that hold anything. `path` stands for the data in messages."""
+def read_rows(path: Path, data: bytes | None = None) -> list[Row]:
+    """Return the rows of a file that hold anything. `data` is its content, if that is at hand."""
+    if data is None:
+        with os_errors(DataError, "read the table", path), path.open("rb") as file:
+            data = file.read(MAX_TABLE_BYTES + 1)
     _check_size(len(data), path)
     if data.startswith((b"\xd0\xcf\x11\xe0", b"MATLAB")):
         raise DataError(f"{path} is a .mat file, or an old or a locked Excel workbook", fix=SAVE_AGAIN)
@@ -43,7 +46,7 @@ def read_rows(data: bytes, path: Path) -> list[Row]:
         raw = _json_rows(text, path) if is_json else _text_rows(text, path)
     cleaned = functools.cache(clean)  # most cells repeat, and then share one string
     rows = (Row(line, list(map(cleaned, cells))) for line, cells in raw)
-    return [row for row in rows if any(row.cells) and not row.cells[0].startswith("```")]
+    return [row for row in rows if any(row.cells)]
 
 
 def _check_size(size: int, path: Path) -> None:
@@ -80,9 +83,7 @@ def _text(data: bytes, path: Path) -> str:
 
 def _text_rows(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     lines = io.StringIO(text, newline=None).readlines()
-    if lines and re.fullmatch(r'"?sep=.\s*"?\s*', lines[0], re.IGNORECASE):
-        lines[0] = "\n"
-    separator = _separator([line for line in lines if line.strip()][:_SAMPLE_LINES])
+    separator = _separator([line for line in lines[:100] if line.strip() and len(line) < 10_000])
     if separator == " ":
         lines = [re.sub(r"\s", " ", line).strip() + "\n" for line in lines]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -98,16 +99,11 @@ def _text_rows(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _separator(lines: list[str]) -> str:
-    """Return the mark that splits the most lines into equally many cells, or else a space."""
-    unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
-
-    def agreement(mark: str) -> tuple[int, int]:
-        counts = [line.count(mark) for line in unquoted]
-        return max(((counts.count(count), count) for count in counts if count), default=(0, 0))
-
-    best = max(_SEPARATORS, key=agreement)
-    found = sum(best in line for line in unquoted)
-    return best if 2 * found > len(lines) or found == sum(len(line.split()) > 1 for line in lines) else " "
+    """Return the separator of the first three lines that agree on one, as titles do not; or else a space."""
+    for start in range(len(lines)):
+        with suppress(csv.Error):
+            return csv.Sniffer().sniff("".join(lines[start : start + 3]), _SEPARATORS).delimiter
+    return " "
 
 
 def _workbook_rows(data: bytes, path: Path) -> Iterable[tuple[int, list[str]]]:
@@ -123,8 +119,9 @@ def _workbook_rows(data: bytes, path: Path) -> Iterable[tuple[int, list[str]]]:
                 values = itertools.islice(sheet.values, _SHEET_ROWS)
                 rows = [["" if cell is None else str(cell) for cell in row] for row in values]
                 if sheet.sheet_state == "visible" and any(sum(map(bool, row)) > 1 for row in rows):
-                    if others := [name for name in book.sheetnames if name != sheet.title]:
-                        tell(f"{path}: only the sheet {sheet.title} is read, not {short_list(others)}.")
+                    if len(book.sheetnames) > 1:
+                        others = short_list(name for name in book.sheetnames if name != sheet.title)
+                        tell(f"{path}: only the sheet {sheet.title} is read, not {others}.")
                     return enumerate(rows, start=1)
     except Exception as error:  # openpyxl lets out whatever its zip and XML parsers raise
         raise DataError(f"{path} is not a readable .xlsx workbook: {error}", fix=SAVE_AGAIN) from error

@@ -19,9 +19,8 @@ from tfglow.data_loaders.convert.file_names import (
     match_files,
     natural_order,
 )
-from tfglow.data_loaders.convert.table_files import MAX_TABLE_BYTES, SAVE_AGAIN, Row, read_rows
+from tfglow.data_loaders.convert.table_files import SAVE_AGAIN, Row, read_rows
 from tfglow.errors import DataError, short_list
-from tfglow.system.files import os_errors
 from tfglow.system.progress import tell
 
 _SAMPLE_ROWS = 200
@@ -51,12 +50,12 @@ class Table:
         if name in self.values:
             return name
         by_key = {_key(column): column for column in self.values}
-        if found := next((by_key[key] for key in ([_key(name)] if name else usual) if key in by_key), None):
-            if not name and (others := [column for column in self.values if column != found]):
-                tell(
-                    f"{self.path}: the {usual[0]} is in the column {found}, not in {short_list(others, 40)}."
-                )
-            return found
+        for key in [_key(name)] if name else usual:
+            if key in by_key:
+                if not name and len(self.values) > 1:
+                    others = short_list((column for column in self.values if column != by_key[key]), 40)
+                    tell(f"{self.path}: the {usual[0]} is in the column {by_key[key]}, not in {others}.")
+                return by_key[key]
         if not name and len(self.values) == 1:
             return next(iter(self.values))
         raise DataError(
@@ -117,11 +116,11 @@ class Table:
         keys = {cell: folded(cell) if len(cell) > 1 else cell for cell in counts}
         spelling = {keys[cell]: cell for cell in sorted(counts, key=lambda c: (counts[c], c == keys[c], c))}
         names = sorted(spelling.values(), key=natural_order)
-        if merged := [
-            f"{cell!r} as {spelling[key]!r}" for cell, key in keys.items() if spelling[key] != cell
-        ]:
+        merged = [f"{cell!r} as {spelling[key]!r}" for cell, key in keys.items() if spelling[key] != cell]
+        if merged:
             tell(f"{self.path}: taking the class {short_list(merged)}.")
-        if letters := [name for name in names if name != name.lower() and name.lower() in names]:
+        letters = [name for name in names if name != name.lower() and name.lower() in names]
+        if letters:
             tell(f"{self.path}: {letters[0]} and {letters[0].lower()} are two classes, being single letters.")
         numbers = {keys[name]: number for number, name in enumerate(names)}
         return names, {cell: numbers[key] for cell, key in keys.items()}
@@ -137,19 +136,32 @@ class Table:
         return np.fromiter(map(answers.get, self.values[column]), bool)
 
 
-def read_table(path: str | os.PathLike[str], pictures: Iterable[str | os.PathLike[str]] = ()) -> Table:
-    """Read a table file. Titles and totals are passed over, but no row that names one of `pictures`."""
-    return parse_table(table_bytes(Path(path)), Path(path), pictures)
-
-
-def parse_table(data: bytes, path: Path, pictures: Iterable[str | os.PathLike[str]] = ()) -> Table:
-    """Read a table from its bytes. `path` stands for it in messages."""
-    return _table(read_rows(data, path), path, pictures)
-
-
-def table_bytes(path: Path) -> bytes:
-    with os_errors(DataError, "read the table", path), path.open("rb") as file:
-        return file.read(MAX_TABLE_BYTES + 1)
+def read_table(
+    path: Path, pictures: Iterable[str | os.PathLike[str]] = (), rows: list[Row] | None = None
+) -> Table:
+    """Read a table file, or its `rows`. Titles and totals are passed over, but no row of `pictures`."""
+    rows = read_rows(path) if rows is None else rows
+    header, file_column = _find_header(rows, path)
+    known = {file_key(os.fspath(picture)) for picture in pictures}
+    body = _one_per_file(rows, header, file_column, known, path)
+    taken = {header.line, *(row.line for row in body)}
+    passed = [f"{row.line} ({' '.join(row.cells).strip()[:40]})" for row in rows if row.line not in taken]
+    if passed:
+        tell(f"{path}: passing over titles, units, totals or repeats, in line {short_list(passed)}.")
+    if not body:
+        raise DataError(f"{path} has no rows below its header", fix=SAVE_AGAIN)
+    columns = list(zip(*(row.cells for row in body), strict=True))
+    values: dict[str, Sequence[str]] = {}
+    for number, (name, cells) in enumerate(zip(header.cells, columns, strict=True)):
+        if name in values:
+            raise DataError(f"{path} has two columns named {name}", fix="Rename one of them.")
+        if any(header.cells) and not name and number < file_column and any(cells):  # as pandas and R write
+            tell(f"{path}: column {number + 1} has no name, and is passed over as a count of the rows.")
+        elif number != file_column and (name or any(cells)):
+            values[name or f"column {number + 1}"] = cells
+    if not values:
+        raise DataError(f"{path} has no column beside the file names", fix=SAVE_AGAIN)
+    return Table(path, list(columns[file_column]), [row.line for row in body], values)
 
 
 def sidecar_table(sidecars: dict[str, bytes]) -> Table | None:
@@ -164,8 +176,8 @@ def sidecar_table(sidecars: dict[str, bytes]) -> Table | None:
     if len(sidecars) > 1:
         raise DataError(f"there are several files of them ({short_list(sidecars, 3)})")
     [(name, content)] = sidecars.items()
-    rows = [Row(line, cells[:2]) for line, cells in read_rows(content, Path(name))]  # then come boxes
-    return _table(rows, Path(name), ()) if rows else None
+    rows = [Row(line, cells[:2]) for line, cells in read_rows(Path(name), content)]  # then come boxes
+    return read_table(Path(name), rows=rows) if rows else None
 
 
 def plain_cell(cell: str) -> str:
@@ -178,7 +190,8 @@ def numbered_classes(labels: Iterable[int], place: object, say: Callable[[str], 
     """Return the names of the classes from 0 to the highest label, and say which are empty."""
     used = set(labels)
     names = [str(number) for number in range(max(used) + 1)]
-    if empty := [name for name in names if int(name) not in used]:
+    empty = [name for name in names if int(name) not in used]
+    if empty:
         say(
             f"{place}: class numbers are kept, so {len(empty):,} of the {len(names):,} classes are empty: "
             f"{short_list(empty, 3)}. To avoid that, number them from 0 without gaps."
@@ -186,105 +199,60 @@ def numbered_classes(labels: Iterable[int], place: object, say: Callable[[str], 
     return names
 
 
-def _table(lines: list[Row], path: Path, pictures: Iterable[str | os.PathLike[str]]) -> Table:
-    header, body, file_column = _layout(lines, path)
-    width = len(header) or max(len(row.cells) for row in body)
-    known = {file_key(os.fspath(picture)) for picture in pictures}
-    rows = _one_per_file([_padded(row, width, path) for row in body], header, file_column, path, known)
-    taken = {row.line for row in rows} | {row.line for row in lines[: len(lines) - len(body)][-1:] if header}
-    if passed := [
-        f"{row.line} ({' '.join(row.cells).strip()[:40]})" for row in lines if row.line not in taken
-    ]:
-        tell(f"{path}: passing over titles, units, totals or repeats, in line {short_list(passed)}.")
-    if not rows:
-        raise DataError(f"{path} has no rows below its header", fix=SAVE_AGAIN)
-    columns = list(zip(*(row.cells for row in rows), strict=True))
-    values: dict[str, Sequence[str]] = {}
-    for number, cells in enumerate(columns):
-        name = header[number] if header else ""
-        if name in values:
-            raise DataError(f"{path} has two columns named {name}", fix="Rename one of them.")
-        if header and not name and number < file_column and any(cells):  # as pandas and R write
-            tell(f"{path}: column {number + 1} has no name, and is passed over as a count of the rows.")
-        elif number != file_column and (name or any(cells)):
-            values[name or f"column {number + 1}"] = cells
-    if not values:
-        raise DataError(f"{path} has no column beside the file names", fix=SAVE_AGAIN)
-    return Table(path, list(columns[file_column]), [row.line for row in rows], values)
-
-
-def _layout(rows: list[Row], path: Path) -> tuple[list[str], list[Row], int]:
-    """Return the header (maybe none), the rows below it, and the column of file names."""
-    sample = (row.cells for row in rows[:_SAMPLE_ROWS])
-    counts = Counter(n for cells in sample for n, cell in enumerate(cells) if has_picture_suffix(cell))
+def _find_header(rows: list[Row], path: Path) -> tuple[Row, int]:
+    """Return the header, whose cells are empty if there is none, and the column of file names."""
+    sample = [row for row in rows[:_SAMPLE_ROWS] if _filled(row) > 1]
+    naming = [row for row in sample if any(map(has_picture_suffix, row.cells))]
+    counts = Counter(n for row in naming for n, cell in enumerate(row.cells) if has_picture_suffix(cell))
     files = sorted(number for number in counts if 2 * counts[number] > max(counts.values()))
-    for start, row in enumerate(rows if files else ()):
-        if any(map(has_picture_suffix, row.cells[files[0] :][:1])) and not _is_remark(row, rows[-1]):
-            header, first = _header(rows[:start], row, files[0])
-            named = _usual_column(header, files)
-            return header, rows[first:], files[0] if named is None else named
-    for start, row in enumerate(rows):  # file names without extensions
-        named = _usual_column(row.cells, range(len(row.cells)))
-        if named is not None and sum(map(bool, row.cells)) > 1:
-            return row.cells, rows[start + 1 :], named
-    raise DataError(
-        f"{path} has no column of file names" if rows else f"{path} is empty",
-        fix="Give it a column named file, with one row for each picture.",
-    )
-
-
-def _is_remark(row: Row, last: Row) -> bool:
-    return row.cells[0].startswith("# ") or sum(map(bool, row.cells)) == 1 < sum(map(bool, last.cells))
-
-
-def _header(above: list[Row], first: Row, file_column: int) -> tuple[list[str], int]:
-    """Return the row that names the columns, among titles and units, and where the rows of data start."""
-    width = max(number for number, cell in enumerate(first.cells) if cell) + 1
-    best: tuple[tuple[bool, int], list[str], int] = ((False, 0), [], len(above))
-    for number, (_, cells) in enumerate(above):
-        is_remark = cells[0].startswith("# ") and len(cells) < width
-        if len(cells) == width - 1 and file_column == 0:  # CelebA and R give the first column no name
-            cells = ["", *cells]
-        words = sum(bool(_key(cell)) and _number(cell) is None for cell in cells)
-        score = (_usual_column(cells, [file_column]) is not None, words)
-        if len(cells) >= width and 2 * words >= width - 1 and score > best[0] and not is_remark:
-            best = (score, cells, number + 1)
-    return best[1:]
-
-
-def _usual_column(header: list[str], among: Iterable[int]) -> int | None:
-    keys = {_key(header[number]): number for number in among if number < len(header)}
-    return next((keys[key] for key in _FILE_COLUMNS if key in keys), None)
-
-
-def _padded(row: Row, width: int, path: Path) -> Row:
-    if any(row.cells[width:]):
+    naming = [row for row in naming if any(map(has_picture_suffix, row.cells[files[0] : files[0] + 1]))]
+    width = _filled(naming[0]) if naming else 0
+    for row in sorted(sample, key=_filled, reverse=True):  # a title may start with "Name" too
+        keys = {_key(cell): number for number, cell in enumerate(row.cells) if number in files or not files}
+        usual = [keys[key] for key in _FILE_COLUMNS if key in keys]
+        if usual and len(row.cells) >= width:
+            return row, usual[0]
+    if not naming:
         raise DataError(
-            f"{path}, line {row.line}: it has more cells than the header's {width}",
-            fix="Put quotation marks around a value that holds the separator.",
+            f"{path} has no column of file names beside another one" if rows else f"{path} is empty",
+            fix="Give it a column named file, with one row for each picture.",
         )
-    return row if len(row.cells) == width else Row(row.line, (row.cells + [""] * width)[:width])
+    above = [row for row in rows if row.line < naming[0].line and not row.cells[0].startswith("# ")]
+    line, cells = max(reversed(above), key=_filled, default=Row(0, []))
+    if len(cells) == width - 1 and files[0] == 0:  # CelebA and R give the first column no name
+        cells = ["", *cells]
+    if len(cells) < width:
+        line, cells = 0, [""] * max(len(row.cells) for row in rows)
+    return Row(line, cells), files[0]
 
 
-def _one_per_file(
-    rows: list[Row], header: list[str], file_column: int, path: Path, known: set[str]
-) -> list[Row]:
-    """Drop units, totals, repeated headers and repeated rows."""
-    kept: dict[str, Row] = {}
+def _filled(row: Row) -> int:
+    return sum(map(bool, row.cells))
+
+
+def _one_per_file(rows: list[Row], header: Row, file_column: int, known: set[str], path: Path) -> list[Row]:
+    """Return the rows below the header, at its width, without units, totals and repeats."""
+    width, kept = len(header.cells), dict[str, Row]()
     for row in rows:
-        name = row.cells[file_column]
+        cells = (row.cells + [""] * width)[:width]
+        name = cells[file_column]
+        if row.line <= header.line:
+            continue
         if not has_picture_suffix(name) and not (name and file_key(name) in known):
-            is_units = not kept and not name and not any(_number(cell) is not None for cell in row.cells)
-            if is_units or row.cells == header or _key(next(filter(None, row.cells))) in _TOTALS:
+            is_units = not kept and not name and all(_number(cell) is None for cell in cells)
+            is_total = _key(next(filter(None, row.cells))) in _TOTALS
+            if is_units or is_total or _filled(row) == 1 or cells == header.cells:
                 continue
+        place = f"{path}, line {row.line}"
+        if any(row.cells[width:]):
+            fix = "Put quotation marks around a value that holds the separator."
+            raise DataError(f"{place}: it has more cells than the header's {width}", fix=fix)
         if not name:
-            raise DataError(
-                f"{path}, line {row.line}: it has no file name", fix="Add one, or delete the row."
-            )
-        if (first := kept.setdefault(name, row)).cells != row.cells:
-            raise DataError(
-                f"{path}, lines {first.line} and {row.line}: {name} has two different rows", fix="Keep one."
-            )
+            raise DataError(f"{place}: it has no file name", fix="Add one, or delete the row.")
+        first = kept.setdefault(name, Row(row.line, cells))
+        if first.cells != cells:
+            summary = f"{path}, lines {first.line} and {row.line}: {name} has two different rows"
+            raise DataError(summary, fix="Keep one.")
     return list(kept.values())
 
 

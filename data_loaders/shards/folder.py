@@ -79,16 +79,13 @@ class ShardSet:
         first = (record for file in files for record in itertools.islice(file.records(), each))
         return {record.image.shape for record in first}
 
-    def first_type(self) -> str:
-        """Return the type of the first image's values."""
-        return next(ShardFile(self.paths[0]).records()).image.dtype.name
-
 
 def find_sets(root: Path, split: str) -> list[ShardSet]:
     """Return a split's sets of shards, lowest resolution first."""
     names = defaultdict(list)
     for name in listing(root / split):
-        if (match := _NAME.fullmatch(name)) and match[1] == split:
+        match = _NAME.fullmatch(name)
+        if match and match[1] == split:
             names[int(match[2])].append(name)
     return [ShardSet(root / split, split, rr, tuple(names[rr])) for rr in sorted(names)]
 
@@ -124,19 +121,16 @@ class Manifest:
 
 
 def write_manifest(root: Path, manifest: Manifest, **facts: object) -> None:
-    units, lists = (
-        manifest.units,
-        {key: getattr(manifest, key) for key in ("classes", "attributes", "shards")},
-    )
+    """Write the manifest, with `facts` that only people read."""
+    units = manifest.units
+    content = format_header(FORMAT, VERSION if units else 1) | facts
     if units:
-        facts |= {
-            "value_type": units.dtype,
-            "value_range": [units.low, units.high],
-            "extremes": manifest.extremes,
-        }
+        content.update(
+            value_type=units.dtype, value_range=[units.low, units.high], extremes=manifest.extremes
+        )
     if manifest.held_out:
-        facts["held_out"] = manifest.held_out
-    content = {**format_header(FORMAT, VERSION if units else 1), **facts, **lists}
+        content["held_out"] = manifest.held_out
+    content.update(classes=manifest.classes, attributes=manifest.attributes, shards=manifest.shards)
     (root / MANIFEST).write_text(json.dumps(content, indent=1) + "\n")
 
 
@@ -155,7 +149,8 @@ def read_manifest(root: Path, say: Callable[[str], None] = lambda text: None) ->
     if not has_format(content, FORMAT, VERSION, path):  # other programs use this file name too
         say(f"warning: {path} is not used: its format is not {FORMAT}")
         return Manifest()
-    if unknown := sorted(content.keys() - _KEYS - _KEYS_OF_VERSION_2):
+    unknown = sorted(content.keys() - _KEYS - _KEYS_OF_VERSION_2)
+    if unknown:
         say(f"warning: {path} has keys that are not used: {short_list(unknown)}")
     for key, most in (("classes", MAX_CLASSES), ("attributes", N_ATTRIBUTES)):
         names = content.setdefault(key, [])

@@ -57,6 +57,7 @@ def _scan(shards: ShardSet, numbers: range, comm: Communicator, threads: int) ->
 
 
 def _require_same(shards: ShardSet, ours: set[tuple[str, str]], theirs: set[tuple[str, str]]) -> None:
-    if different := sorted({name for name, _ in ours ^ theirs}):
+    different = sorted({name for name, _ in ours ^ theirs})
+    if different:
         summary = f"the shards in {shards.folder} differ from those of rank 0"
         raise DataError(summary, f"different: {short_list(different)}", fix=SAME_DATA_FIX)

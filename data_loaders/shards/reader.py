@@ -1,8 +1,8 @@
 """Reading records from shards. Every fault becomes an error that names the file and the record."""
 
+import array
 import copy
 import functools
-import itertools
 import os
 import resource
 import stat
@@ -14,9 +14,10 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from tfglow.data_loaders import augment, cache, held_out
+from tfglow.data_loaders import augment, cache
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.records import FOOTER, FRAME_BYTES, HEADER, N_ATTRIBUTES, BadRecord, Record
+from tfglow.data_loaders.splits import require_size
 from tfglow.errors import MAX_NAMED, DataError
 from tfglow.images.pictures import Shape, fit_images
 from tfglow.system.files import os_errors, with_retries
@@ -68,7 +69,12 @@ class ShardFile:
         length = self._first_length()
         chunk, chunk_start = b"", 0
         try:
-            while (end := offset + length + FRAME_BYTES) <= size:
+            while True:
+                end = offset + length + FRAME_BYTES
+                if end > size:
+                    raise BadRecord(
+                        f"the file is truncated: it has {size:,} bytes, and the record ends at {end:,}"
+                    )
                 seam = end - FOOTER.size  # this record's checksum, and the next one's header
                 if seam + FRAME_BYTES > chunk_start + len(chunk):
                     chunk_start = seam
@@ -79,17 +85,17 @@ class ShardFile:
                     return
                 offset, number = end, number + 1
                 length = records.payload_length(chunk[at : at + HEADER.size])
-            raise BadRecord(f"the file is truncated: it has {size:,} bytes, and the record ends at {end:,}")
         except BadRecord as fault:
             raise self.error(number, offset, fault) from None
 
     def index(self, on_progress: Callable[[], None]) -> np.ndarray:
         """Return uint32 `[N,2]`: the length and the stored checksum of each record's Example."""
-        frames, parts = self.frames(), []
-        while (part := np.fromiter(itertools.islice(frames, 4096), np.dtype((np.int64, 3)))).size:
-            parts.append(part[:, 1:].astype("<u4"))
-            on_progress()
-        return np.concatenate(parts)
+        values = array.array("I")
+        for number, (_, length, checksum) in enumerate(self.frames()):
+            values.extend((length, checksum))
+            if number % 4096 == 0:
+                on_progress()
+        return np.array(values, "<u4").reshape(-1, 2)
 
     def payload(self, number: int, offset: int, length: int, checksum: int) -> bytes:
         payload = self._read(length, offset + HEADER.size)
@@ -112,7 +118,8 @@ class ShardFile:
         return ShardError(f"{self.path}, record {number} (at byte {offset:,}): {fault}", fix=fault.fix)
 
     def _first_length(self) -> int:
-        if not (header := self._read(HEADER.size, 0)):
+        header = self._read(HEADER.size, 0)
+        if not header:
             raise ShardError(f"{self.path} is empty", fix="Copy or download the file again.")
         try:
             return records.payload_length(header)
@@ -208,10 +215,6 @@ class ShardSplit:
     def fingerprint(self) -> str:
         return cache.digest(self._lengths, self._checksums)
 
-    def keys(self) -> np.ndarray:
-        """Return a key for each record, from its checksum: no image has to be read."""
-        return held_out.keys_of(self.checksums()[:, None])
-
     def checksums(self) -> np.ndarray:
         """Return a number for each record, of its length and its checksum."""
         numbers = self._lengths.astype(np.uint64) << np.uint64(32) | self._checksums
@@ -280,13 +283,7 @@ class ShardSplit:
 
     def _fit(self, image: np.ndarray, corner: np.ndarray, index: int) -> np.ndarray:
         height, width, _ = self._shape
-        spare_rows, spare_columns = image.shape[0] - height, image.shape[1] - width
-        if min(spare_rows, spare_columns) < 0:
-            raise DataError(
-                f"{self.locate(index)}: its image of {image.shape[0]}x{image.shape[1]} is smaller than "
-                f"{height}x{width}",
-                fix="Use a smaller --image_size, or convert the pictures again at this one.",
-            )
+        require_size(image, self._shape, self, index)
         if self._random_crop:
             image = augment.patch(image, corner, height, width)
         try:

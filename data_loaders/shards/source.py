@@ -38,11 +38,10 @@ def check(settings: DataSettings) -> dict[str, object]:
 
 
 def own_shape(settings: DataSettings, comm: Communicator) -> Shape:
-    def look() -> Shape:
-        largest = find_sets(_require_root(settings), "train")[-1]
-        return typical_shape(largest.first_shapes(shards=4, each=4))
-
-    return comm.broadcast(comm.together(look))
+    root = comm.together(lambda: _require_root(settings))
+    return comm.from_rank_0(
+        lambda: typical_shape(find_sets(root, "train")[-1].first_shapes(shards=4, each=4))
+    )
 
 
 def open_source(settings: DataSettings, comm: Communicator) -> Source:
@@ -73,7 +72,7 @@ def open_root(root: Path, settings: DataSettings, comm: Communicator, name: str)
         comm.together(functools.partial(manifest.check_counts, counts))
         opened[split] = ShardSplit(shards.paths, indexes, shape, random_crop, settings.pmap, units.dtype)
     if settings.ycond and len(manifest.classes) < 2:
-        comm.together(lambda: _require_labels(opened["train"], name, settings.trained_on is None, comm))
+        comm.from_rank_0(lambda: _require_labels(opened["train"], name, settings.trained_on is None, comm))
     n_classes = len(manifest.classes) or problem.n_classes
     if settings.ycond and problem.archive_url:
         n_classes = n_classes or 1  # as in the models of 2018, where data without classes had one
@@ -101,7 +100,7 @@ def open_root(root: Path, settings: DataSettings, comm: Communicator, name: str)
 
 
 def _units(train: ShardSet, manifest: Manifest, settings: DataSettings) -> Units:
-    dtype = train.first_type()
+    dtype = next(ShardFile(train.paths[0]).records()).image.dtype.name
     if manifest.units and manifest.units.dtype == dtype:
         return manifest.units
     if dtype != "uint8" and not settings.value_range:
@@ -114,7 +113,8 @@ def _units(train: ShardSet, manifest: Manifest, settings: DataSettings) -> Units
 
 def _require_labels(train: ShardSplit, name: str, is_new: bool, comm: Communicator) -> None:
     """Refuse --ycond for a new run if all images have the same label. For a stored model, only warn."""
-    if comm.rank or (label := train.only_label(LABEL_SAMPLE)) is None:
+    label = train.only_label(LABEL_SAMPLE)
+    if label is None:
         return
     error = DataError(
         f"--ycond needs labels, and {name} has none",
@@ -129,8 +129,8 @@ def _require_labels(train: ShardSplit, name: str, is_new: bool, comm: Communicat
 
 def _choose_sets(root: Path, settings: DataSettings) -> tuple[dict[str, ShardSet], Shape]:
     """Return each split's shards for these settings, and the shape of the first training image."""
-    found = {split: sets for split in SPLITS if (sets := find_sets(root, split))}
-    if "validation" not in found and settings.problem.archive_url and not read_manifest(root).held_out:
+    found = {split: find_sets(root, split) for split in SPLITS}
+    if not found["validation"] and settings.problem.archive_url and not read_manifest(root).held_out:
         raise DataError(
             f"{root} has training shards but no validation shards",
             f"looked for {folder.PATTERN.format(split='validation')}",
@@ -139,7 +139,7 @@ def _choose_sets(root: Path, settings: DataSettings) -> tuple[dict[str, ShardSet
     size = settings.size or _own_size(found["train"][-1])
     if settings.patches:
         found = {split: sets[-1:] for split, sets in found.items()}
-    chosen = {split: _smallest_that_fits(sets, size) for split, sets in found.items()}
+    chosen = {split: _smallest_that_fits(sets, size) for split, sets in found.items() if sets}
     [stored] = chosen["train"].first_shapes()
     with_channels(np.zeros((1, 1, stored[2]), np.uint8), settings.channels or stored[2])  # may raise
     return chosen, stored
@@ -199,7 +199,7 @@ def _hold_out(whole: ShardSplit, by_position: bool, comm: Communicator) -> tuple
     if by_position:
         sides, rule = held_out.by_position(len(whole)), held_out.PART
     else:
-        sides, rule = held_out.draw(whole.keys(), "records")
+        sides, rule = held_out.draw(held_out.keys_of(whole.checksums()[:, None]), "records")  # reads no image
     parts = {name: whole.subset(np.flatnonzero(sides == name)) for name in ("train", "validation")}
     count = len(parts["validation"])
     if count:
@@ -223,23 +223,28 @@ def _places(settings: DataSettings) -> Iterator[Path]:
 
 
 def _require_root(settings: DataSettings) -> Path:
-    """Return `find_root`'s folder, or raise a DataError that says where it looked and what to do."""
-    if root := find_root(settings):
-        return root
+    root = find_root(settings)
+    if root is None:
+        raise not_found(settings)
+    return root
+
+
+def not_found(settings: DataSettings) -> DataError:
+    """Return the error for absent data, which says where it was looked for and what to do."""
     problem, category, homes = settings.problem, settings.category, data_homes(settings.data_dir)
     is_custom = problem.loader is Loader.CUSTOM
     for place in _places(settings):
         if os.path.exists(place / category / folder.STAGING):
-            raise DataError(f"the conversion into {place} has not finished", fix="Wait, or run it again.")
+            return DataError(f"the conversion into {place} has not finished", fix="Wait, or run it again.")
         readable = (name for name in listing(place) if os.access(place / name / "train", os.R_OK))
         inside = [name for name in readable if find_sets(place / name, "train")]
         if inside and (problem.categories or is_custom or category):
             asked = f"no category {category}" if category else "its shards in subfolders"
             fix = f"Add --category {inside[0]}."
-            raise DataError(f"{place} has {asked}", f"it has: {short_list(inside, 12)}", fix=fix)
+            return DataError(f"{place} has {asked}", f"it has: {short_list(inside, 12)}", fix=fix)
     wanted = "shards or pictures" if is_custom or problem.sources else "shards"
     below = "".join(f" (and its {name} and mnt/host/{name})" for name in problem.folders[:1])
-    raise DataError(
+    return DataError(
         f"there are no {wanted} for --problem {problem.name}",
         f"looked for {Path(category, folder.PATTERN.format(split='train'))}",
         *(f"in {home}{below}: {_describe_folder(home, settings)}" for home in homes),
@@ -261,15 +266,15 @@ def _how_to_get(settings: DataSettings, home: Path) -> str:
     url, place = settings.problem.archive_url, shlex.quote(str(home))
     if not url:
         return "Point --data_dir at a folder of pictures, or at the folder that holds train/."
-    lines = ["Point --data_dir at the shards, or get them:", f"  mkdir -p {place} && cd {place}"]
+    lines = ["Point --data_dir at the shards, or get them:"]
     if settings.problem.sources:
         own_files = textwrap.indent(settings.problem.sources, "  ")
-        lines[:1] = [
-            f"Download one of these into {home}, unpacked or not:",
-            own_files,
-            "Or get the 2018 shards:",
-        ]
-    lines += [f"  curl -fLO {url}", f"  tar -xf {url.rpartition('/')[2]}"]
+        lines = [f"Download one of these into {home}, unpacked or not:", own_files, "Or get the 2018 shards:"]
+    lines += [
+        f"  mkdir -p {place} && cd {place}",
+        f"  curl -fLO {url}",
+        f"  tar -xf {url.rpartition('/')[2]}",
+    ]
     if settings.problem.categories and not settings.category:
         lines.append(f"Then add --category {' or '.join(settings.problem.categories)}.")
     others = "For your own pictures: --problem custom --data_dir FOLDER. For a trial: --preset quickstart."

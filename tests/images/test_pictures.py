@@ -10,9 +10,10 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.data_loaders.helpers import refusal
 from tests.data_loaders.shards import photographs
+from tests.support import run_python
 from tfglow.errors import DataError
 from tfglow.images import pictures as images
-from tfglow.images.pictures import grid, list_pictures, read_picture, write_picture
+from tfglow.images.pictures import grid, read_picture, walk_pictures, write_picture
 
 SHAPE = (32, 48, 3)
 
@@ -229,7 +230,21 @@ def test_listing_finds_pictures_and_ignores_litter(tmp_path):
         (tmp_path / name).write_bytes(saved(Image.new("L", (1, 1))))
     (tmp_path / "README").write_text("words")
     (tmp_path / "b/circle").symlink_to(tmp_path)
-    assert list_pictures(tmp_path) == [tmp_path / name for name in wanted]
+    assert sorted(walk_pictures(tmp_path)) == [tmp_path / name for name in wanted]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ["b.heic", "b.jpg", "b"])
+def test_without_its_extra_a_heic_ends_a_conversion(photo, tmp_path, name):
+    read_picture(saved(photo), SHAPE)  # registers HEIF
+    (tmp_path / "in").mkdir()
+    for file, kind in (("a.png", "PNG"), (name, "HEIF"), ("c.bmp", "BMP")):
+        (tmp_path / "in" / file).write_bytes(saved(photo, kind))
+    program = "import sys; sys.modules['pillow_heif'] = None; from tfglow.cli import main; sys.exit(main())"
+    flags = ["--image_size", 8, "--workers", 1]
+    result = run_python("-c", program, "convert", tmp_path / "in", tmp_path / "out", *flags)
+    assert result.returncode == 2 and not (tmp_path / "out").exists()
+    assert f"{name} is a HEIC" in result.stderr and "tfglow[heic]" in result.stderr
 
 
 @pytest.mark.quick

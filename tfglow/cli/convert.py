@@ -15,12 +15,12 @@ from tfglow.config.units import MAX_BITS, parse_range
 from tfglow.data_loaders import tfds
 from tfglow.data_loaders.convert.folders import CLASS_SOURCES
 from tfglow.data_loaders.convert.layout import Annotations
-from tfglow.data_loaders.convert.pipeline import Report, Transform, Workers, convert, open_pictures
+from tfglow.data_loaders.convert.pipeline import Report, Transform, convert, open_pictures
 from tfglow.data_loaders.convert.sink import MAX_SHARDS, require_unused
 from tfglow.data_loaders.convert.sources import Pictures, Reading
 from tfglow.errors import UsageError, short_list
 from tfglow.images.pictures import FITS, Shape
-from tfglow.ranges import check_number, check_whole, whole
+from tfglow.ranges import check_whole, number, whole
 from tfglow.system.communicator import SingleProcess
 from tfglow.system.host import usable_cores
 from tfglow.system.progress import tell, warn_unused
@@ -65,12 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train, validation and test: a table, or none",
     )
     add("--only", nargs="+", metavar="FOLDER", help="take only the pictures in these folders of SOURCE")
-    add(
-        "--validation",
-        type=float,
-        metavar="N",
-        help="pictures, or a share, to hold out (default: 0.1)",
-    )
+    add("--validation", type=number(0), metavar="N", help="pictures, or a share, to hold out (default: 0.1)")
     add("--seed", type=int, default=0, metavar="N", help="seeds the order and the split (default: 0)")
     add("--shards", type=int, default=0, metavar="N", help="files in a split (default: 8 or more, of 64 MiB)")
     add("--workers", type=int, default=0, metavar="N", help="processes that decode (default: one a core)")
@@ -85,26 +80,27 @@ def run(args: argparse.Namespace) -> None:
     out = args.out.expanduser()
     require_unused(out, args.overwrite)
     pictures = _open(args.source, args.data_dir, Reading.of(args.read_as, args.value_range, args.channels))
-    if (known := size or pictures.shape) is None:
+    known = size or pictures.shape
+    if known is None:
         raise UsageError("the size of the images is not given", fix="Add it, such as --image_size 64.")
     channels = args.channels or pictures.channels or 3
     shape = (*Size.parse(f"{known[0]}x{known[1]}"), channels)  # the source's own size has the same limit
     given = Annotations(**{field.name: getattr(args, field.name) for field in fields(Annotations)})
-    workers = Workers(min(args.workers or usable_cores(), 4 * usable_cores()), processes=True)
+    workers = min(args.workers or usable_cores(), 4 * usable_cores())
     own = pictures.shape
     if args.data_dir and Path(args.source).exists():
         warn_unused("--data_dir", "it is for tfds:NAME")
     if args.fit != "crop" and own and own[0] * shape[1] == own[1] * shape[0]:
         warn_unused("--fit", "the pictures have the proportions of --image_size")
-    if args.workers > workers.count:
-        warn_unused(f"--workers above {workers.count}", "that is four for each core")
+    if args.workers > workers:
+        warn_unused(f"--workers above {workers}", "that is four for each core")
     transform = Transform(shape, args.fit)
     report = convert(
         pictures,
         out,
         transform,
         given,
-        workers,
+        processes=workers,
         shards=args.shards,
         value_range=args.value_range,
         overwrite=args.overwrite,
@@ -123,12 +119,12 @@ def _table_or(*words: str) -> Callable[[str], Path | str]:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    check_whole("--seed", args.seed, most=2**32 - 1)
     if args.value_range is not None:
         parse_range(args.value_range)
+    check_whole("--seed", args.seed, most=2**32 - 1)
     check_whole("--shards", args.shards, most=MAX_SHARDS)
     check_whole("--workers", args.workers, most=MAX_WORKERS)
-    if check_number("--validation", args.validation or 0, least=0) > 1 and args.validation % 1:
+    if (args.validation or 0) > 1 and args.validation % 1:
         raise UsageError(f"--validation is {args.validation}", fix="Give a whole count, or a share below 1.")
     for column, table in (("label_column", "labels"), ("attribute_columns", "attributes")):
         if getattr(args, column) and not isinstance(getattr(args, table), Path):
@@ -149,11 +145,9 @@ def _summary(report: Report, out: Path, shape: Shape) -> str:
     images = f"{counts['train']:,} training and {counts['validation']:,} validation images"
     test = f"; {counts['test']:,} test images are set aside" if "test" in counts else ""
     lists = {"classes": report.classes, "attributes": report.attributes}
-    return "\n".join(
-        [
-            f"{out}: {images} of {'x'.join(map(str, shape))}{test}",
-            *([f"values: {units}, at {min(units.depth, MAX_BITS)} bits"] if (units := report.units) else []),
-            *(f"{kind} ({len(names):,}): {short_list(names, 12)}" for kind, names in lists.items() if names),
-            f"Train with: tfglow train --problem custom --data_dir {shlex.quote(str(out))}",
-        ]
-    )
+    lines = [f"{out}: {images} of {'x'.join(map(str, shape))}{test}"]
+    if report.units:
+        lines.append(f"values: {report.units}, at {min(report.units.depth, MAX_BITS)} bits")
+    lines += [f"{kind} ({len(names):,}): {short_list(names, 12)}" for kind, names in lists.items() if names]
+    lines.append(f"Train with: tfglow train --problem custom --data_dir {shlex.quote(str(out))}")
+    return "\n".join(lines)

@@ -1,13 +1,11 @@
 """Reading and writing files with their own values: more than 8 bits, any number of channels, many pages.
 
-images.py reads a picture as a viewer shows it. Here nothing is scaled, turned or converted.
+decoding.py reads a picture as a viewer shows it. Here nothing is scaled, turned or converted.
 """
 
 import html
-import io
 import logging
 import math
-import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -20,7 +18,7 @@ from PIL import Image
 
 from tfglow.config.units import stored_type
 from tfglow.errors import DataError
-from tfglow.images.pictures import TIFF_SIGNATURES, check_pixels, failure_reason, read_pixels
+from tfglow.images.pictures import TIFF_SIGNATURES, check_pixels, failure_reason, open_file, read_pixels
 from tfglow.system.files import atomic_file
 from tfglow.system.host import require_memory
 
@@ -78,7 +76,8 @@ def read_pages(file: File) -> Sequence[np.ndarray]:
             import imagecodecs  # Pillow keeps only the high byte of 16-bit colour
 
             return [np.atleast_3d(imagecodecs.png_decode(stream.read()))[..., :channels]]
-        if (header := _NETPBM.match(start)) and int(header[4]) > 255:  # which Pillow would rescale
+        header = _NETPBM.match(start)
+        if header and int(header[4]) > 255:  # which Pillow would rescale
             body, count = stream.read()[header.end() :], height * width * channels
             if header[1] in b"23":  # written as text
                 values = np.array(re.sub(rb"#.*", b"", body).split()[:count], np.uint16)
@@ -95,7 +94,8 @@ def read_pages(file: File) -> Sequence[np.ndarray]:
 
 def require_finite(values: np.ndarray) -> np.ndarray:
     """Return the values, or raise DataError if any is NaN or infinite."""
-    if values.dtype.kind == "f" and (count := np.count_nonzero(~np.isfinite(values))):
+    count = np.count_nonzero(~np.isfinite(values)) if values.dtype.kind == "f" else 0
+    if count:
         raise DataError(f"{count:,} of its {values.size:,} values are not finite; replace them")
     return values
 
@@ -127,9 +127,7 @@ def write_tiff(path: Path, images: np.ndarray) -> None:
 def _opened(file: File) -> Iterator[BinaryIO]:
     """Open the file, and turn any failure into a DataError that gives the reason alone."""
     try:
-        if not isinstance(file, bytes) and os.path.exists(file) and not os.path.isfile(file):
-            raise DataError("it is not a regular file")
-        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+        with open_file(file) as stream:
             yield stream
     except Exception as error:  # decoders raise nearly every built-in exception on damaged files
         raise DataError(failure_reason(error)) from error
@@ -144,7 +142,8 @@ def _describe(stream: BinaryIO) -> Contents:
         shape = int.from_bytes(start[20:24]), int.from_bytes(start[16:20]), _PNG_CHANNELS[start[25]]
         dtype = "uint16" if start[24] == 16 else "uint8"
         return Contents(dtype, shape, has_alpha=shape[2] in (2, 4), is_animated=b"acTL" in start)
-    if (header := _NETPBM.match(start)) and int(header[4]) > 255:
+    header = _NETPBM.match(start)
+    if header and int(header[4]) > 255:
         return Contents("uint16", (int(header[3]), int(header[2]), 1 if header[1] in b"25" else 3))
     if start.startswith(_JPEG_2000):
         return _describe_jpeg_2000(stream)

@@ -9,7 +9,7 @@ import re
 import unicodedata
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
@@ -42,11 +42,16 @@ _SIGNATURES = re.compile(
     rb"\xff\xd8|\xff\n|BM|8BPS|P[1-7Ff]\s|v/1\x01|#\?R|%!PS|%PDF|....(ftyp|JXL |jP  )|.{128}DICM|.*<svg", re.S
 )
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.S)
 _PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"iCCP", b"eXIf")  # those that change what is seen
 _SAVE_AS_PNG = "if a viewer opens it, save it as PNG"
 _LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DRAFT_MARGIN = 4  # JPEG decodes faster at a reduced size; this much is left for the area resize
+
+
+class _NoHeic(Exception):
+    """A HEIC was met, and the extra that reads it is not installed."""
 
 
 def read_picture(picture: Picture, image_shape: Shape, fit: str = "crop", name: str = "") -> np.ndarray:
@@ -60,6 +65,9 @@ def read_pixels(picture: Picture, side: int = MAX_PICTURE_SIDE, name: str = "") 
         name = name or os.fspath(picture)
     try:
         return _as_seen(picture) if isinstance(picture, Image.Image) else _decode(picture, side)
+    except _NoHeic:  # no DataError, or the picture would be skipped, and the data would depend on the host
+        summary = f"{name or 'a picture'} is a HEIC, which needs the package pillow-heif"
+        raise UsageError(summary, fix="Run: pip install 'tfglow[heic]'") from None
     except Exception as error:  # decoders raise nearly every built-in exception on damaged files
         raise DataError(f"{name or 'the picture'} cannot be read: {failure_reason(error)}") from error
 
@@ -75,10 +83,19 @@ def array_as_seen(values: np.ndarray, ends: tuple[float, float] | None = None) -
     return _as_seen(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
-def black_and_white(dtype: np.dtype, least: float, most: float) -> tuple[float, float]:
-    """Return the ends of the narrowest usual range that holds these values, such as 0 and 4,095."""
-    whites = (1, 255, 65535) if dtype.kind == "f" else (255, 1023, 4095, 16383, 65535)
-    slack = 1.05 if dtype.kind == "f" else 1
+def black_and_white(
+    dtype: np.dtype,
+    least: float,
+    most: float,
+    whites: Sequence[int] = (255, 1023, 4095, 16383, 65535),
+    slack: float = 1,
+) -> tuple[float, float]:
+    """Return the ends of the narrowest usual range that holds these values, such as 0 and 4,095.
+
+    Integers end at one of `whites`, which they may pass by the factor `slack`.
+    """
+    if dtype.kind == "f":
+        whites, slack = (1, 255, 65535), 1.05
     white = next((white for white in whites if most <= white * slack), most)
     return (least if least < -0.05 * white else 0), white
 
@@ -148,19 +165,15 @@ def check_pixels(what: str, height: int, width: int) -> None:
         )
 
 
-def list_pictures(folder: str | os.PathLike[str]) -> list[Path]:
-    """Return the pictures in a folder and its subfolders, in the same order on any system."""
-    return sorted(walk_pictures(Path(folder)), key=lambda path: name_order(path.as_posix()))
-
-
-def walk_pictures(folder: Path, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
+def walk_pictures(folder: Path) -> Iterator[Path]:
     """Yield the pictures in a folder and its subfolders, as they are found."""
-    return filter(is_picture, walk_files(folder, _above))
+    return filter(is_picture, walk_files(folder))
 
 
 def walk_files(folder: Path, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
     """Yield all files below a folder, except litter. Links are followed, but not in circles."""
-    if (real := os.path.realpath(folder)) in _above:
+    real = os.path.realpath(folder)
+    if real in _above:
         return
     with os_errors(DataError, "read the folder", folder):
         paths = [folder / name for name in os.listdir(folder) if not is_litter(name)]
@@ -172,8 +185,8 @@ def is_picture(path: Path) -> bool:
     """Return whether a file is a picture: by its extension, or by its content if it has none."""
     with suppress(Exception):
         if not path.suffix and path.is_file():
-            Image.open(path, formats=_readable_formats()).close()
-            return True
+            with path.open("rb") as file:
+                return _needs_heic(file.read(12)) or bool(Image.open(file, formats=_readable_formats()))
     return path.suffix.lower() in SUFFIXES
 
 
@@ -241,9 +254,10 @@ def _area_taps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
 @functools.cache
 def _readable_formats() -> tuple[str, ...]:
     """Set Pillow up, once, and return the formats to try."""
-    import pillow_heif
+    with suppress(ModuleNotFoundError):  # see `_needs_heic`
+        import pillow_heif
 
-    pillow_heif.register_heif_opener()
+        pillow_heif.register_heif_opener()
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)  # colour profiles count too
@@ -252,11 +266,22 @@ def _readable_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
+def _needs_heic(start: bytes) -> bool:
+    return bool(_HEIC.match(start)) and "HEIF" not in _readable_formats()
+
+
+def open_file(file: str | os.PathLike[str] | bytes) -> BinaryIO:
+    """Open a file, or its bytes. A pipe is refused, since it would block."""
+    if isinstance(file, bytes):
+        return io.BytesIO(file)
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise DataError("it is not a regular file")
+    return open(file, "rb")
+
+
 def _decode(file: str | os.PathLike[str] | bytes, side: int) -> np.ndarray:
     """Decode with Pillow; where it fails on a sound PNG, JPEG or TIFF, read that another way."""
-    if not isinstance(file, bytes) and os.path.exists(file) and not os.path.isfile(file):
-        raise DataError("it is not a regular file")
-    with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+    with open_file(file) as stream:
         start = stream.read(512)
         try:
             return _pillow_pixels(stream, side)
@@ -270,6 +295,8 @@ def _decode(file: str | os.PathLike[str] | bytes, side: int) -> np.ndarray:
                 return _pillow_pixels(_png_without_metadata(stream), side)
             if start.startswith(b"\xff\xd8") and not is_unknown:
                 return _unended_jpeg_pixels(stream, side)
+            if _needs_heic(start):
+                raise _NoHeic from error
             if is_unknown and _SIGNATURES.match(start):
                 raise ValueError("its format is unsupported, or its header is cut short") from error
             raise
@@ -287,7 +314,8 @@ def _png_without_metadata(stream: BinaryIO) -> BinaryIO:
     stream.seek(0)
     data, at = stream.read(), 8
     kept = [data[:at]]
-    while chunk := data[at : at + 12 + int.from_bytes(data[at : at + 4])]:
+    while at < len(data):
+        chunk = data[at : at + 12 + int.from_bytes(data[at : at + 4])]
         if chunk[4:8] in _PNG_CHUNKS and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
             kept.append(chunk)
         elif chunk[4:8] in _PNG_CHUNKS[:4]:
@@ -344,7 +372,8 @@ def _as_seen(image: Image.Image) -> np.ndarray:
         alpha = image.getchannel("A")
     if image.mode != "CMYK":
         image = image.convert("L" if grey else "RGB")
-    if isinstance(profile, bytes) and (to_srgb := _to_srgb(profile, image.mode)):
+    to_srgb = _to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
+    if to_srgb:
         image = to_srgb.apply(image)
     image = image.convert("RGB") if image.mode == "CMYK" else image
     if alpha is not None:
@@ -367,12 +396,10 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def _to_8_bits(values: np.ndarray, ends: tuple[float, float] | None = None) -> np.ndarray:
-    """Scale to uint8. Without `ends`, white is the lowest usual maximum of the type that holds the values."""
-    whites = (1, 255, 65535) if values.dtype.kind == "f" else (255 if values.itemsize == 1 else 65535,)
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = min(float(values.min()), 0.0), float(values.max())
-    white = next((white for white in whites if high <= white * 1.05), high)
-    black, white = ends or (low if low < -0.05 * white else 0, white)
+    """Scale to uint8. Without `ends`, integers are taken to use 8 or 16 bits, as a viewer does."""
+    dtype, values = values.dtype, np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    whites = (255 if dtype.itemsize == 1 else 65535,)
+    black, white = ends or black_and_white(dtype, float(values.min()), float(values.max()), whites, 1.05)
     return ((values - black) * (255 / (white - black)) + 0.5).clip(0, 255).astype(np.uint8)
 
 

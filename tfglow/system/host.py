@@ -138,7 +138,8 @@ def oom_kills() -> int:
 
 def shared_memory_problem(folder: Path = SHARED_MEMORY) -> str:
     """Return a warning if /dev/shm is too small for several ranks, or else ""."""
-    if folder.is_dir() and (free := shutil.disk_usage(folder).free) < MIN_SHARED_MEMORY:
+    free = shutil.disk_usage(folder).free if folder.is_dir() else math.inf
+    if free < MIN_SHARED_MEMORY:
         return f"{folder} has only {free // 2**20} MiB free, and NCCL and MPI crash or hang when it fills"
     return ""
 
@@ -256,7 +257,8 @@ def _visible_cards(nvml: Any, cards: Sequence[_Card], env: Mapping[str, str]) ->
     for position, item in enumerate(each.strip() for each in env["CUDA_VISIBLE_DEVICES"].split(",")):
         named: list[_Card] = []
         if item.startswith("MIG-"):
-            if (handle := _optional(nvml.nvmlDeviceGetHandleByUUID, item)) is not None:
+            handle = _optional(nvml.nvmlDeviceGetHandleByUUID, item)
+            if handle is not None:
                 named = [_Card(item, [_read_gpu(nvml, handle, position, env)])]
         elif item.startswith("GPU-"):
             lost = [card for card in cards if not card.uuid]  # any of which may be the one that is meant

@@ -22,8 +22,7 @@ def prefetch(
     tasks: queue.SimpleQueue[tuple[T, Future[R]] | None] = queue.SimpleQueue()
 
     def work() -> None:
-        while (task := tasks.get()) is not None:
-            item, future = task
+        for item, future in iter(tasks.get, None):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(item))
