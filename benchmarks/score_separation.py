@@ -17,7 +17,7 @@ from skimage import data as photographs
 import tfglow
 from tfglow.data_loaders import open_data
 from tfglow.images import write_picture
-from tfglow.images.pictures import fit_images, pad, with_channels
+from tfglow.images.resizing import fit_images, pad, with_channels
 from tfglow.inference.evaluation import data_settings
 
 COUNT, SIDE = 500, 28

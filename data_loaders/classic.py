@@ -23,7 +23,8 @@ from tfglow.data_loaders.convert.sources import reading
 from tfglow.data_loaders.dataset import NO_PATCHES, SPARING_TEST, DataSettings, Source, data_homes
 from tfglow.data_loaders.splits import ArraySplit
 from tfglow.errors import DataError, UsageError
-from tfglow.images.pictures import Shape, read_picture, require_grey_or_colour
+from tfglow.images.pictures import read_picture
+from tfglow.images.resizing import Shape, require_grey_or_colour
 from tfglow.system.communicator import Communicator, Phase, in_turns
 
 SIDE = 32  # smaller images are padded to this, as in 2018

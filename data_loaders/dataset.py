@@ -17,7 +17,7 @@ from tfglow.config.units import PICTURES, SAMPLED_VALUES, Units, ValueSurvey
 from tfglow.data_loaders import augment, held_out, order
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Split, Tiles, cut_in_two
 from tfglow.errors import SAME_DATA_FIX, DataError, UsageError
-from tfglow.images.pictures import Shape, fit_images
+from tfglow.images.resizing import Shape, fit_images
 from tfglow.system.communicator import Communicator
 from tfglow.system.host import require_memory
 

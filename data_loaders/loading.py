@@ -14,7 +14,7 @@ from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import listing
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Tiles
 from tfglow.errors import DataError, UsageError, short_list
-from tfglow.images.pictures import Shape
+from tfglow.images.resizing import Shape
 from tfglow.system.communicator import Communicator, Phase, SingleProcess
 
 # Each module has `check(settings)`, `own_shape(settings, comm)` and `open_source(settings, comm)`.

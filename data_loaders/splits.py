@@ -11,7 +11,7 @@ import numpy as np
 from tfglow.config.architecture import Size
 from tfglow.data_loaders import augment
 from tfglow.errors import DataError
-from tfglow.images.pictures import pad, with_channels
+from tfglow.images.resizing import pad, with_channels
 from tfglow.images.tiles import starts
 
 

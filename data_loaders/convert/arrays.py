@@ -17,8 +17,8 @@ from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.sources import Item, Pictures, Reading, reading
 from tfglow.data_loaders.convert.tables import numbered_classes
 from tfglow.errors import DataError, short_list
+from tfglow.images.decoding import check_pixels
 from tfglow.images.measured import holds_8_bits
-from tfglow.images.pictures import check_pixels
 from tfglow.system.host import require_memory
 
 MAX_IMAGES = 100_000_000

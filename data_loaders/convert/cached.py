@@ -27,15 +27,9 @@ from tfglow.data_loaders.dataset import DataSettings, Source, data_homes, requir
 from tfglow.data_loaders.shards import source as shard_source
 from tfglow.data_loaders.shards.folder import MANIFEST, STAGING, listing
 from tfglow.errors import DataError
-from tfglow.images.pictures import (
-    MAX_PICTURE_SIDE,
-    Shape,
-    is_picture,
-    read_pixels,
-    require_grey_or_colour,
-    walk_files,
-    walk_pictures,
-)
+from tfglow.images.decoding import MAX_PICTURE_SIDE, read_pixels
+from tfglow.images.finding import is_picture, walk_files, walk_pictures
+from tfglow.images.resizing import Shape, require_grey_or_colour
 from tfglow.system.communicator import Communicator, Phase, in_turns
 from tfglow.system.files import atomic_file, os_errors, with_retries
 from tfglow.system.progress import Progress, tell

@@ -23,7 +23,8 @@ from tfglow.data_loaders.convert.tables import Table, read_table
 from tfglow.data_loaders.dataset import DataSettings, data_homes
 from tfglow.data_loaders.shards.folder import listing
 from tfglow.errors import DataError, short_list
-from tfglow.images.pictures import read_pixels, walk_pictures
+from tfglow.images.decoding import read_pixels
+from tfglow.images.finding import walk_pictures
 
 PARTITION, ATTRIBUTES = "list_eval_partition", "list_attr_celeba"
 MAPPING, HQ_ATTRIBUTES = "CelebA-HQ-to-CelebA-mapping", "CelebAMask-HQ-attribute-anno"

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tfglow.images.pictures import SUFFIXES
+from tfglow.images.finding import SUFFIXES
 
 Parts = tuple[str, ...]
 

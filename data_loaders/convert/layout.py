@@ -21,7 +21,7 @@ from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
 from tfglow.data_loaders.shards.folder import Manifest
 from tfglow.data_loaders.shards.records import N_ATTRIBUTES
 from tfglow.errors import DataError, UsageError, short_list
-from tfglow.images.pictures import name_order
+from tfglow.images.finding import name_order
 
 _PARTITIONS = {"0": "train", "1": "validation", "2": "test"}  # as CelebA numbers them
 _TABLE = re.compile(r"(?!.*(readme|licen[cs]e)).*\.(csv|tsv|txt|xlsx|jsonl?|mat)", re.IGNORECASE)

@@ -11,8 +11,8 @@ from tfglow.config.units import stored_type
 from tfglow.data_loaders.convert.sources import Content, Item, Pictures, Reading
 from tfglow.errors import DataError, short_list
 from tfglow.images import measured
+from tfglow.images.decoding import array_as_seen, black_and_white
 from tfglow.images.measured import Contents
-from tfglow.images.pictures import array_as_seen, black_and_white
 from tfglow.system.progress import Progress
 
 Ends = tuple[float, float]  # the values of black and white

@@ -30,17 +30,9 @@ from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.folder import resolution, write_manifest
 from tfglow.errors import MAX_NAMED, DataError, UsageError
+from tfglow.images.decoding import MAX_PICTURE_SIDE, open_file, read_pixels
 from tfglow.images.measured import require_finite
-from tfglow.images.pictures import (
-    MAX_PICTURE_SIDE,
-    Shape,
-    fit_images,
-    open_file,
-    pad,
-    read_pixels,
-    require_grey_or_colour,
-    with_channels,
-)
+from tfglow.images.resizing import Shape, fit_images, pad, require_grey_or_colour, with_channels
 from tfglow.system.host import require_memory, usable_cores
 from tfglow.system.progress import Progress, tell
 from tfglow.system.threads import in_order, prefetch

@@ -16,7 +16,8 @@ import numpy as np
 
 from tfglow.data_loaders.convert.file_names import has_picture_suffix
 from tfglow.errors import DataError, TfglowError, short_list
-from tfglow.images.pictures import Shape, is_litter, is_picture, walk_files
+from tfglow.images.finding import is_litter, is_picture, walk_files
+from tfglow.images.resizing import Shape
 
 MAX_MEMBER_BYTES = 2**30
 _TOO_LARGE = f"it unpacks to more than the limit of {MAX_MEMBER_BYTES:,} bytes"

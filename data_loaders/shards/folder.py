@@ -16,7 +16,8 @@ from tfglow.config.units import TYPES, Units, parse_range, spell_range
 from tfglow.data_loaders.shards.reader import ShardError, ShardFile
 from tfglow.data_loaders.shards.records import N_ATTRIBUTES
 from tfglow.errors import MAX_NAMED, DataError, short_list
-from tfglow.images.pictures import Shape, is_litter
+from tfglow.images.finding import is_litter
+from tfglow.images.resizing import Shape
 from tfglow.system.files import format_header, has_format, os_errors, with_retries
 
 PATTERN = "{split}/{split}-rRR-s-IIII-of-NNNN.tfrecords"

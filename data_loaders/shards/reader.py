@@ -19,7 +19,7 @@ from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.records import FOOTER, FRAME_BYTES, HEADER, N_ATTRIBUTES, BadRecord, Record
 from tfglow.data_loaders.splits import require_size
 from tfglow.errors import MAX_NAMED, DataError
-from tfglow.images.pictures import Shape, fit_images
+from tfglow.images.resizing import Shape, fit_images
 from tfglow.system.files import os_errors, with_retries
 from tfglow.system.threads import prefetch
 

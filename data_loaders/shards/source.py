@@ -20,7 +20,7 @@ from tfglow.data_loaders.shards.index import index_shards
 from tfglow.data_loaders.shards.reader import ShardFile, ShardSplit, map_shards
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Split
 from tfglow.errors import DataError, short_list
-from tfglow.images.pictures import Shape, with_channels
+from tfglow.images.resizing import Shape, with_channels
 from tfglow.system.communicator import Communicator, Phase
 
 LABEL_SAMPLE = 2000  # images read before shards are taken to have no labels

@@ -12,8 +12,9 @@ from tests.data_loaders.helpers import refusal
 from tests.data_loaders.shards import photographs
 from tests.support import run_python
 from tfglow.errors import DataError
-from tfglow.images import pictures as images
-from tfglow.images.pictures import grid, read_picture, walk_pictures, write_picture
+from tfglow.images.finding import walk_pictures
+from tfglow.images.pictures import grid, read_picture, write_picture
+from tfglow.images.resizing import resize
 
 SHAPE = (32, 48, 3)
 
@@ -186,7 +187,7 @@ def test_crop_keeps_the_centre_and_pad_keeps_all():
 @pytest.mark.parametrize("size", [(96, 96), (64, 32), (7, 300)])
 def test_resizing_is_tensorflows_area_method(tf, size):
     image = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)
-    np.testing.assert_allclose(images.resize(image, *size), tf.image.resize(image, size, "area"), atol=0.52)
+    np.testing.assert_allclose(resize(image, *size), tf.image.resize(image, size, "area"), atol=0.52)
 
 
 @pytest.mark.quick

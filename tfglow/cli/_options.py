@@ -13,7 +13,7 @@ import numpy as np
 from tfglow.checkpoints import read_model
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.errors import UsageError, short_list
-from tfglow.images.pictures import FITS
+from tfglow.images.resizing import FITS
 from tfglow.images.tiles import TILE
 from tfglow.inference import LoadedGlow
 from tfglow.inference.editing import Attributes

@@ -19,7 +19,7 @@ from tfglow.data_loaders.convert.pipeline import Report, Transform, convert, ope
 from tfglow.data_loaders.convert.sink import MAX_SHARDS, require_unused
 from tfglow.data_loaders.convert.sources import Pictures, Reading
 from tfglow.errors import UsageError, short_list
-from tfglow.images.pictures import FITS, Shape
+from tfglow.images.resizing import FITS, Shape
 from tfglow.ranges import check_whole, number, whole
 from tfglow.system.communicator import SingleProcess
 from tfglow.system.host import usable_cores

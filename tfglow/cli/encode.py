@@ -1,7 +1,7 @@
 """Turn pictures into latents."""
 
 from tfglow.cli import _options as options
-from tfglow.images.pictures import FITS
+from tfglow.images.resizing import FITS
 from tfglow.images.tiles import TILE
 from tfglow.inference.flow import in_enough_precision
 from tfglow.inference.inputs import Precision

@@ -16,7 +16,7 @@ from tfglow.data_loaders.dataset import SPLITS
 from tfglow.data_loaders.shards.folder import find_sets, listing, read_manifest
 from tfglow.data_loaders.shards.index import index_shards
 from tfglow.errors import UsageError, short_list
-from tfglow.images.pictures import walk_pictures
+from tfglow.images.finding import walk_pictures
 from tfglow.system.communicator import SingleProcess
 from tfglow.system.files import strict_json
 from tfglow.system.progress import tell

@@ -12,7 +12,7 @@ from tfglow.data_loaders.shards.folder import PATTERN, Manifest, ShardSet, find_
 from tfglow.data_loaders.shards.reader import ShardError, ShardFile
 from tfglow.data_loaders.shards.records import BadRecord
 from tfglow.errors import ClusterError, DataError, TfglowError, short_list
-from tfglow.images.pictures import Shape
+from tfglow.images.resizing import Shape
 from tfglow.ranges import whole
 from tfglow.system.progress import Progress, tell
 from tfglow.system.threads import prefetch

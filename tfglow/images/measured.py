@@ -18,7 +18,7 @@ from PIL import Image
 
 from tfglow.config.units import stored_type
 from tfglow.errors import DataError
-from tfglow.images.pictures import TIFF_SIGNATURES, check_pixels, failure_reason, open_file, read_pixels
+from tfglow.images.decoding import TIFF_SIGNATURES, check_pixels, failure_reason, open_file, read_pixels
 from tfglow.system.files import atomic_file
 from tfglow.system.host import require_memory
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tfglow.images.pictures import FITS, Shape, fit_images, resize
+from tfglow.images.resizing import FITS, Shape, fit_images, resize
 from tfglow.images.tiles import TILE, holds_a_tile
 from tfglow.inference.flow import Flow
 from tfglow.system.host import require_memory

@@ -16,7 +16,8 @@ from tfglow.data_loaders import open_data
 from tfglow.engine.anomaly import Calibration, calibration_size
 from tfglow.errors import DataError, UsageError, short_list
 from tfglow.images import measured
-from tfglow.images.pictures import displayable, read_pixels, write_picture
+from tfglow.images.decoding import read_pixels
+from tfglow.images.pictures import displayable, write_picture
 from tfglow.images.tiles import TILE, Tiling
 from tfglow.inference.evaluation import data_settings
 from tfglow.inference.faults import NotCalibratedError

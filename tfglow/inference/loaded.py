@@ -14,7 +14,8 @@ from tfglow.data_loaders import open_split
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.engine.overflow import Decoded
 from tfglow.errors import UsageError
-from tfglow.images.pictures import FITS, Picture
+from tfglow.images.decoding import Picture
+from tfglow.images.resizing import FITS
 from tfglow.images.tiles import TILE
 from tfglow.inference import classes, editing, evaluation, exporting, inputs, inspection, restoring, scoring
 from tfglow.inference.editing import Attributes

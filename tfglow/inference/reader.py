@@ -16,17 +16,9 @@ from PIL import Image
 
 from tfglow.errors import DataError, UsageError, short_list
 from tfglow.images import measured
-from tfglow.images.pictures import (
-    MAX_PICTURE_SIDE,
-    SUFFIXES,
-    Picture,
-    array_as_seen,
-    is_picture,
-    name_order,
-    read_pixels,
-    walk_files,
-    with_channels,
-)
+from tfglow.images.decoding import MAX_PICTURE_SIDE, Picture, array_as_seen, read_pixels
+from tfglow.images.finding import SUFFIXES, is_picture, name_order, walk_files
+from tfglow.images.resizing import with_channels
 from tfglow.images.tiles import TILE, holds_a_tile
 from tfglow.inference.flow import Flow
 from tfglow.inference.framing import Frames, frame_of

@@ -13,7 +13,7 @@ from tfglow.config.problems import get_problem
 from tfglow.config.resolver import Origin, Resolved
 from tfglow.config.schedule import Schedule
 from tfglow.config.settings import Flags, Settings
-from tfglow.images.pictures import Shape
+from tfglow.images.resizing import Shape
 from tfglow.training.cost import Devices, step_seconds
 
 DEFAULT_MINUTES = 10.0

@@ -17,7 +17,7 @@ from tfglow.data_loaders.dataset import Source
 from tfglow.data_loaders.in_memory import ArrayData
 from tfglow.data_loaders.loading import open_source, open_stream, own_shape
 from tfglow.errors import DataError
-from tfglow.images.pictures import Shape
+from tfglow.images.resizing import Shape
 from tfglow.system.communicator import Phase
 from tfglow.training import auto
 from tfglow.training.cost import Devices, step_seconds
