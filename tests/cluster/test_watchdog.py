@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,8 @@ from tfglow.cluster.watchdog.coordinator import is_hang
 from tfglow.cluster.watchdog.diagnosis import JobSnapshot, describe_stop, describe_wait, diagnose
 from tfglow.cluster.watchdog.monitor import ProgressTimer
 from tfglow.cluster.watchdog.process import RankProcess
-from tfglow.cluster.watchdog.protocol import Report
+from tfglow.cluster.watchdog.protocol import PHASES, Activity, Report
+from tfglow.system.communicator import Phase
 
 pytestmark = pytest.mark.quick
 IN_GRAPH = (
@@ -23,12 +25,9 @@ IN_GRAPH = (
 )
 
 
-def activity(phase, step_seconds=None, hang_timeout=0.0, waiting=False):
-    doing = ProgressTimer(startup_timeout=300, hang_timeout=hang_timeout)
-    if step_seconds:
-        doing.step_done(1, step_seconds)
-    doing.set_phase(phase, "")
-    doing.waiting = waiting
+def activity(phase, step_seconds=0, hang_timeout=0.0, waiting=False):
+    doing = ProgressTimer(SimpleNamespace(startup_timeout=300, hang_timeout=hang_timeout))
+    doing.see(Activity(1, PHASES.index(Phase[phase]), waiting, bool(step_seconds), slowest=step_seconds))
     return doing
 
 
@@ -54,7 +53,7 @@ def test_each_phase_has_a_deadline_that_fits_it(doing, busy, seconds):
     assert not doing.overdue()
     doing.advance(1, busy)
     assert doing.overdue()
-    doing.progress("")
+    doing.see(doing.activity._replace(changes=2))
     assert not doing.overdue()
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tfglow.cluster import network
-from tfglow.cluster.mpi import HYDRA, MAX_RANKS, OPEN_MPI, find_placement
+from tfglow.cluster.mpi import HYDRA, OPEN_MPI, find_placement
 from tfglow.cluster.watchdog.protocol import LAUNCH_TOKEN, MAX_TIMEOUT
 from tfglow.config.flags import parse_flags
 from tfglow.config.settings import Settings
@@ -24,6 +24,7 @@ from tfglow.tools import mpiexec
 from tfglow.tools.launch import supervise
 
 COMMANDS_WITH_RANKS = ("train", "doctor", "evaluate", "bench")
+MAX_RANKS = 65_536
 DEFAULT_BACKOFF = 5.0
 MIN_BYTES_PER_RANK = 2**26  # a rank and its watchdog, before TensorFlow is imported
 

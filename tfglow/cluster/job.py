@@ -26,7 +26,7 @@ EXIT_BUG = 1
 
 def exit_with(error: TfglowError, verbose: bool = False) -> NoReturn:
     """Exit with an error from before any `Job`. It is printed once, however many ranks have it."""
-    if not _find_placement().alone:
+    if not mpi.find_placement().alone:
         with Job(verbose=verbose):
             raise error
     _exit_alone(_as_failure(error, verbose))
@@ -43,7 +43,7 @@ class Job:
         verbose: bool = False,
     ) -> None:
         self.status = 0
-        self.placement = _find_placement()
+        self.placement = mpi.find_placement()
         self._timeouts, self._verbose = (startup_timeout, hang_timeout), verbose
         self._report_dir = os.path.abspath(os.path.expanduser(report_dir)) if report_dir else ""
         self.library = ""  # the MPI in use, once joined
@@ -127,14 +127,6 @@ def versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
-
-
-def _find_placement() -> mpi.Placement:
-    """Return this process's placement, or exit if the launcher's variables cannot be right."""
-    try:
-        return mpi.find_placement()
-    except TfglowError as error:
-        _exit_alone(Failure.of(error))
 
 
 def _as_failure(error: BaseException, verbose: bool, alone: bool = True) -> Failure:

@@ -12,11 +12,10 @@ from typing import Any
 
 import psutil
 
-from tfglow.errors import ClusterError, UsageError
+from tfglow.errors import UsageError
 from tfglow.system import host
 
 OPEN_MPI, HYDRA, SRUN, PMIX = "Open MPI's mpiexec", "MPICH's mpiexec", "srun", "a PMIx launcher"
-MAX_RANKS = 65_536
 INSTALL_HOROVOD = "Run `tfglow install-horovod` in this environment, or run one process with no launcher."
 SAME_MPI = "Use the mpiexec of that library, or run `tfglow install-horovod` with this one first on the PATH."
 
@@ -44,10 +43,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     """Read the launcher's variables. The innermost wins: under Slurm, srun starts mpiexec's daemons."""
 
     def number(name: str) -> int:
-        digits = re.match(r"\d{1,20}", env.get(name, ""))
-        if digits and int(digits[0]) > MAX_RANKS:
-            fix = "Start fewer ranks, or unset that variable if no launcher set it."
-            raise UsageError(f"{name} is {digits[0]}, and a job has {MAX_RANKS:,} ranks at most", fix=fix)
+        digits = re.match(r"\d{1,6}\b", env.get(name, ""))  # anything else is from no launcher
         return int(digits[0]) if digits else 0
 
     def placed(launcher: str, rank_variable: str, size: int, local_size: int) -> Placement:
@@ -125,9 +121,9 @@ def loaded_libraries(name: str = "libmpi(?:ch)?") -> list[str]:
 
 def start(mpi: Any, placement: Placement) -> Any:
     """Join the other ranks, and return their communicator."""
-    if mpi.Is_initialized():
-        _check_earlier_start(mpi)
-    else:
+    if mpi.Is_finalized():
+        raise UsageError("the script has already ended MPI", fix="Remove its call of MPI.Finalize().")
+    if not mpi.Is_initialized():
         # Through ctypes, since mpi4py would hold the GIL while it waits, and no thread could end the wait.
         provided = ctypes.c_int()
         ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(provided))
@@ -136,24 +132,13 @@ def start(mpi: Any, placement: Placement) -> Any:
     if comm.size != placement.size and (placement.size or comm.rank != placement.rank):
         raise foreign_launcher(mpi, placement)
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
-        raise ClusterError(
-            f"{library(mpi)} does not allow calls from several threads",
-            fix="Use an MPI that was built with MPI_THREAD_MULTIPLE.",
-        )
-    return comm
-
-
-def _check_earlier_start(mpi: Any) -> None:
-    """Raise UsageError if the user's script has left MPI in a state that Horovod cannot use."""
-    if mpi.Is_finalized():
-        raise UsageError("the script has already ended MPI", fix="Remove its call of MPI.Finalize().")
-    if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
         level = ("single", "funneled", "serialized")[mpi.Query_thread()]
         raise UsageError(
-            f'the script started MPI with the thread level "{level}", and Horovod needs "multiple"',
-            fix="Remove its setting of mpi4py.rc.thread_level or mpi4py.rc.threads (or the MPI4PY_RC_ "
-            "variable), and its call of MPI.Init(); or let it call MPI.Init_thread(MPI.THREAD_MULTIPLE).",
+            f'{library(mpi)} runs with the thread level "{level}", and Horovod needs "multiple"',
+            fix="If your script sets mpi4py.rc.thread_level or mpi4py.rc.threads (or their MPI4PY_RC_ "
+            "variables), or calls MPI.Init(), remove that. If not, use an MPI that allows threads.",
         )
+    return comm
 
 
 def foreign_launcher(mpi: Any, placement: Placement) -> UsageError:

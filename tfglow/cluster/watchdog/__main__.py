@@ -34,7 +34,7 @@ class Watchdog:
     def __init__(
         self, config: WatchdogConfig, from_rank: asyncio.StreamReader, to_rank: asyncio.StreamWriter
     ) -> None:
-        self._from_rank, self._to_rank = from_rank, to_rank
+        self._config, self._from_rank, self._to_rank = config, from_rank, to_rank
         self._monitor = RankMonitor(config)
         self._coordinator = Coordinator(config, self._monitor)
         self._alarm, self._tasks = asyncio.Event(), asyncio.TaskGroup()
@@ -42,12 +42,11 @@ class Watchdog:
         launcher = None if LAUNCH_TOKEN in os.environ else self._monitor.launcher
         self._hold = LauncherHold(launcher, tells_the_user=config.rank == 0)
         self._monitor.process.on_signal = self._on_signal
-        self._signal_pipe = config.signal_pipe
-        asyncio.get_running_loop().add_reader(self._signal_pipe, self._read_signals)  # a poll could be late
+        asyncio.get_running_loop().add_reader(config.signal_pipe, self._read_signals)  # a poll could be late
 
     def _read_signals(self) -> None:
         if not self._monitor.process.read_signals():
-            asyncio.get_running_loop().remove_reader(self._signal_pipe)
+            asyncio.get_running_loop().remove_reader(self._config.signal_pipe)
 
     def _on_signal(self, number: int) -> None:
         if self._monitor.facts.saves_on_signal and not self._monitor.must_end:
@@ -85,18 +84,10 @@ class Watchdog:
 
     async def _handle_message(self, kind: str, *values: Any) -> None:
         monitor, channel = self._monitor, self._coordinator.channel
-        monitor.read_heartbeat()
+        monitor.read_activity()
         match kind:
-            case "doing":
-                monitor.timer.set_phase(*values)
-            case "progress":
-                monitor.timer.progress(*values)
-            case "timeouts":
-                monitor.timer.set_timeouts(*values)
-            case "report dir":
-                (self._coordinator.report_dir,) = values
-            case "slow step":
-                monitor.timer.step_seconds.extend(values)
+            case "config":
+                vars(self._config).update(*values)
             case "report":
                 vars(monitor.facts).update(*values)
             case "spinning":
@@ -142,7 +133,7 @@ class Watchdog:
 
 
 async def main() -> NoReturn:
-    config = WatchdogConfig(*json.load(sys.stdin))
+    config = WatchdogConfig(**json.load(sys.stdin))
     link = await asyncio.open_connection(sock=socket.socket(fileno=config.link), limit=LONGEST_LINE)
     await Watchdog(config, *link).run()
 

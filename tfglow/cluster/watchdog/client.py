@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -24,18 +24,18 @@ import psutil
 from tfglow.cluster.agreement import Failure
 from tfglow.cluster.mpi import SRUN, Placement, launcher_process
 from tfglow.cluster.watchdog.protocol import (
+    ACTIVITY_LAYOUT,
     EXIT_SIGNAL,
-    HEARTBEAT_LAYOUT,
+    PHASES,
     RELEASE,
     STACK_SIGNAL,
-    Heartbeat,
+    Activity,
     WatchdogConfig,
 )
 from tfglow.errors import ClusterError
 from tfglow.system.communicator import Phase
 
-SECONDS_BETWEEN_PROGRESS = 0.1
-SLOW_STEP_SECONDS = 1.0
+RECENT_STEPS = 200
 SECONDS_FOR_A_DIAGNOSIS = 120.0
 LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_", "SLURM_")
 
@@ -48,20 +48,20 @@ class WatchdogClient:
     ) -> None:
         self.stop_requested = False
         self.before_exit: Callable[[str], None] = lambda reason: None  # called from another thread
-        self._doing = ("", "")  # the name of a phase, and a detail
-        self._last_progress = 0.0
-        self._lock, self._ports = threading.Lock(), queue.SimpleQueue[int]()
+        self._lock, self._send_lock = threading.Lock(), threading.Lock()
+        self._ports = queue.SimpleQueue[int]()
         self._link, theirs = socket.socketpair()
-        heartbeat_file = _nameless_file()
-        os.ftruncate(heartbeat_file, HEARTBEAT_LAYOUT.size)
-        self._heartbeat, self._memory = Heartbeat(), mmap.mmap(heartbeat_file, HEARTBEAT_LAYOUT.size)
+        activity_file = _nameless_file()
+        os.ftruncate(activity_file, ACTIVITY_LAYOUT.size)
+        self._activity, self._memory = Activity(), mmap.mmap(activity_file, ACTIVITY_LAYOUT.size)
+        self._step_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         stack_file, signal_pipe = report_signals_and_stacks()
         self._stop_on(signal.SIGUSR1, signal.SIGTERM)
         self._launcher_pid = launcher_pid = _launcher_pid(placement)
         config = WatchdogConfig(
             os.getpid(), placement.rank, placement.size, placement.local_size, launcher_pid,
             _job_key(launcher_pid), startup_timeout, hang_timeout, report_dir,
-            theirs.detach(), stack_file, signal_pipe, heartbeat_file,
+            theirs.detach(), stack_file, signal_pipe, activity_file,
         )  # fmt: skip
         self._process = _start_watchdog(config)
         self._closed = False
@@ -93,52 +93,39 @@ class WatchdogClient:
         if not self._closed:
             os.write(2, b"warning: the watchdog has died, so this rank can no longer notice a hang\n")
 
-    def _send(self, *message: Any, droppable: bool = False) -> None:
-        """Send a message. A `droppable` one is dropped if the link is full: it must never delay a step."""
-        line = json.dumps(message).encode() + b"\n"
-        with self._lock, suppress(OSError):
-            sent = self._link.send(line, socket.MSG_DONTWAIT) if droppable else 0
-            if sent < len(line):
-                self._link.sendall(line[sent:])
+    def _send(self, *message: Any) -> None:
+        with self._send_lock, suppress(OSError):
+            self._link.sendall(json.dumps(message).encode() + b"\n")
 
-    def _beat(self, **fields: Any) -> None:
-        self._heartbeat = self._heartbeat._replace(changes=self._heartbeat.changes + 1, **fields)
-        self._memory[:] = HEARTBEAT_LAYOUT.pack(*self._heartbeat)
-
-    def _set_state(self, doing: tuple[str, str], waiting: bool) -> None:
-        self._beat(waiting=waiting)
-        if doing != self._doing:
-            self._doing = doing
-            self._send("doing", *doing, droppable=True)
+    def _show(self, **fields: Any) -> None:
+        with self._lock:
+            self._activity = self._activity._replace(changes=self._activity.changes + 1, **fields)
+            self._memory[:] = ACTIVITY_LAYOUT.pack(*self._activity)
 
     @contextmanager
-    def _in_state(self, doing: tuple[str, str], waiting: bool) -> Iterator[None]:
+    def _showing(self, **fields: Any) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():  # the deadlines are the main thread's
             yield
             return
-        before = self._doing, self._heartbeat.waiting
-        self._set_state(doing, waiting)
+        before = {name: getattr(self._activity, name) for name in fields}
+        self._show(**fields)
         try:
             yield
         finally:
-            self._set_state(*before)
+            self._show(**before)
 
     def phase(self, phase: Phase, detail: str = "") -> AbstractContextManager[None]:
-        return self._in_state((phase.name, detail), waiting=False)
+        return self._showing(phase=PHASES.index(phase), detail=os.fsencode(detail), waiting=False)
 
     def waiting(self) -> AbstractContextManager[None]:
-        return self._in_state(self._doing, waiting=True)
+        return self._showing(waiting=True)
 
     def progress(self, detail: str = "") -> None:
-        now = time.monotonic()
-        if now - self._last_progress >= SECONDS_BETWEEN_PROGRESS:
-            self._last_progress = now
-            self._send("progress", detail, droppable=True)
+        self._show(**({"detail": os.fsencode(detail)} if detail else {}))
 
     def step_done(self, step: int, seconds: float) -> None:
-        self._beat(step=int(step), seconds=seconds)
-        if seconds > SLOW_STEP_SECONDS:  # these set the deadline, and the watchdog may miss a heartbeat
-            self._send("slow step", float(seconds), droppable=True)
+        self._step_seconds.append(seconds)
+        self._show(step=step, seconds=seconds, slowest=max(self._step_seconds))
 
     @contextmanager
     def spinning_threads(self) -> Iterator[None]:
@@ -148,10 +135,10 @@ class WatchdogClient:
         self._send("spinning", *({thread.id for thread in psutil.Process().threads()} - before))
 
     def set_timeouts(self, startup_timeout: float, hang_timeout: float) -> None:
-        self._send("timeouts", startup_timeout, hang_timeout)
+        self._send("config", {"startup_timeout": startup_timeout, "hang_timeout": hang_timeout})
 
     def set_report_dir(self, folder: str) -> None:
-        self._send("report dir", os.path.abspath(os.path.expanduser(folder)))
+        self._send("config", {"report_dir": os.path.abspath(os.path.expanduser(folder))})
 
     def update_report(self, **fields: Any) -> None:
         """Set fields of this rank's `Report`."""
@@ -178,7 +165,7 @@ class WatchdogClient:
         self._listener.join(SECONDS_FOR_A_DIAGNOSIS)
 
     def finished(self, status: int) -> None:
-        self._send("finished", status, droppable=True)
+        self._send("finished", status)
 
     def close(self) -> None:
         self._closed = True
@@ -239,9 +226,9 @@ def _start_watchdog(config: WatchdogConfig) -> subprocess.Popen[bytes]:
     command, env = module_command(env, "tfglow.cluster.watchdog")
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, start_new_session=True,
-        pass_fds=(config.link, config.stack_file, config.signal_pipe, config.heartbeat_file),
+        pass_fds=(config.link, config.stack_file, config.signal_pipe, config.activity_file),
     )  # fmt: skip
     with process.stdin as stream:  # type: ignore[union-attr]
-        stream.write(json.dumps(config).encode())
+        stream.write(json.dumps(vars(config)).encode())
     os.close(config.link)  # the signal pipe stays open, or a signal would break it if the watchdog died
     return process

@@ -50,7 +50,6 @@ class Coordinator:
         self.channel = Channel(config.job_key, config.rank, config.size, self._answer)
         self.outcome: asyncio.Future[tuple[int, str]] = asyncio.get_running_loop().create_future()
         self.lost_addresses: list[str] = []  # of the hosts that had fallen silent when the job ended
-        self.report_dir = config.report_dir
         self._config, self._monitor = config, monitor
         self._reporter: int | None = None  # whom this watchdog, as the lowest that answers, has chosen
         self._unreachable: set[int] = set()
@@ -79,7 +78,7 @@ class Coordinator:
                     self._reporter = rank
                 return self._reporter == rank
             case {"write": text}:
-                return await write_diagnosis(self.report_dir, text)
+                return await write_diagnosis(self._config.report_dir, text)
             case {"end": status, "reason": reason, "lost": lost}:
                 self.lost_addresses = lost
                 self.end_own_rank(status, reason)

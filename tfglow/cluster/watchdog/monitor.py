@@ -14,7 +14,7 @@ import psutil
 from tfglow.cluster.agreement import Failure
 from tfglow.cluster.mpi import is_alive
 from tfglow.cluster.watchdog.process import RankProcess
-from tfglow.cluster.watchdog.protocol import HEARTBEAT_LAYOUT, Heartbeat, Report, WatchdogConfig
+from tfglow.cluster.watchdog.protocol import ACTIVITY_LAYOUT, PHASES, Activity, Report, WatchdogConfig
 from tfglow.system.communicator import Phase
 
 MIN_HANG_TIMEOUT = 120.0
@@ -44,35 +44,31 @@ class ProgressTimer:
     Time moves only by `advance`, so that a watchdog that was itself suspended blames no rank.
     """
 
-    def __init__(self, startup_timeout: float, hang_timeout: float) -> None:
-        self.set_timeouts(startup_timeout, hang_timeout)
-        self.phase: Phase | None = None
-        self.detail, self.step, self.waiting = "", 0, False
+    def __init__(self, config: WatchdogConfig) -> None:
+        self._config, self.activity = config, Activity()
         self.quiet = self.idle = 0.0  # seconds without progress, and without computing either
         self._noticed_at = 0.0
         self.events: deque[str] = deque(maxlen=30)
-        self.step_seconds: deque[float] = deque(maxlen=200)
 
-    def set_timeouts(self, startup_timeout: float, hang_timeout: float) -> None:
-        self._startup_timeout, self._hang_timeout = startup_timeout, hang_timeout
+    @property
+    def phase(self) -> Phase | None:
+        return PHASES[self.activity.phase]
 
-    def set_phase(self, name: str, detail: str) -> None:
-        phase = Phase[name] if name else None
-        if phase is not None and phase != self.phase:
-            self.log(f"{phase.value}: {detail}" if detail else phase.value)
-        self.phase, self.detail = phase, detail
-        self.restart()
+    @property
+    def detail(self) -> str:
+        return self.activity.detail.decode(errors="replace")
 
-    def progress(self, detail: str) -> None:
-        self.detail = detail or self.detail
-        self.restart()
-
-    def step_done(self, step: int, seconds: float) -> None:
-        if self.events and self.events[-1].split()[1] == "step":
-            self.events.pop()  # or steps would crowd out everything else
-        self.log(f"step {step} took {seconds:.3g} s")
-        self.step = step
-        self.step_seconds.append(seconds)
+    def see(self, activity: Activity) -> None:
+        """Take note of what the rank is doing now. Any change restarts the deadline."""
+        before, self.activity = self.activity, activity
+        if activity != before:
+            self.restart()
+        if activity.step != before.step:
+            if self.events and self.events[-1].split()[1] == "step":
+                self.events.pop()  # or steps would crowd out everything else
+            self.log(f"step {activity.step} took {activity.seconds:.3g} s")
+        if self.phase and activity.phase != before.phase:
+            self.log(f"{self.phase.value}: {self.detail}" if self.detail else self.phase.value)
 
     def log(self, event: str) -> None:
         self.events.append(f"{time.strftime('%H:%M:%S')} {event}")
@@ -84,25 +80,22 @@ class ProgressTimer:
         self.quiet += seconds
         self.idle = 0.0 if busy else self.idle + seconds
 
-    @property
-    def slowest_step(self) -> float:
-        return max(self.step_seconds, default=0.0)
-
     def deadline(self, stopped: bool = False) -> Deadline:
-        if self.step_seconds or (self.phase in WORKING_PHASES and self._hang_timeout):
-            derived = max(MIN_HANG_TIMEOUT, SLOWEST_STEPS_IN_A_DEADLINE * self.slowest_step)
-            seconds, flag = self._hang_timeout or derived, "--hang_timeout"
+        hang_timeout = self._config.hang_timeout
+        if self.activity.step or (self.phase in WORKING_PHASES and hang_timeout):
+            derived = max(MIN_HANG_TIMEOUT, SLOWEST_STEPS_IN_A_DEADLINE * self.activity.slowest)
+            seconds, flag = hang_timeout or derived, "--hang_timeout"
         else:
-            seconds, flag = self._startup_timeout, "--startup_timeout"
-        if self.phase is Phase.SAVING and not (self.waiting or stopped):
+            seconds, flag = self._config.startup_timeout, "--startup_timeout"
+        if self.phase is Phase.SAVING and not (self.activity.waiting or stopped):
             return Deadline(SAVING_ALLOWANCE * seconds, f"{SAVING_ALLOWANCE} times {flag}")
-        if self.phase is Phase.EXITING and not self._hang_timeout:
+        if self.phase is Phase.EXITING and not hang_timeout:
             return Deadline(min(seconds, LONGEST_EXIT), "--hang_timeout")
         return Deadline(seconds, flag)
 
     def take_notice(self) -> bool:
         """Return whether to announce this wait: once it is unusually long, and whenever it has doubled."""
-        unusual = min(max(FIRST_NOTICE, 3 * self.slowest_step), self.deadline().seconds / 2)
+        unusual = min(max(FIRST_NOTICE, 3 * self.activity.slowest), self.deadline().seconds / 2)
         due = self.quiet >= max(unusual, 2 * self._noticed_at)
         if due:
             self._noticed_at = self.quiet
@@ -110,8 +103,8 @@ class ProgressTimer:
 
     def overdue(self, stopped: bool = False) -> bool:
         limit = self.deadline(stopped).seconds
-        first_step = self.phase is Phase.STEPPING and not (self.step_seconds or self._hang_timeout)
-        if self.waiting or (self.phase in STRICT_PHASES and not first_step):
+        first_step = self.phase is Phase.STEPPING and not (self.activity.step or self._config.hang_timeout)
+        if self.activity.waiting or (self.phase in STRICT_PHASES and not first_step):
             return self.quiet > limit
         return self.idle > limit or self.quiet > max(limit, LONGEST_COMPUTATION)
 
@@ -120,14 +113,14 @@ class RankMonitor:
     """Joins what the rank says with what can be seen of its process, into a `Report`."""
 
     def __init__(self, config: WatchdogConfig) -> None:
-        self.timer = ProgressTimer(config.startup_timeout, config.hang_timeout)
+        self.timer = ProgressTimer(config)
         self.process = RankProcess(config.pid, config.stack_file, config.signal_pipe)
         self.facts = Report(config.rank, socket.gethostname(), config.pid)
         self.final_status: int | None = None  # once every rank's work is done
         self._has_launcher, self.launcher = bool(config.launcher_pid), None
         with suppress(psutil.NoSuchProcess):
             self.launcher = psutil.Process(config.launcher_pid)
-        self._memory, self._heartbeat = mmap.mmap(config.heartbeat_file, HEARTBEAT_LAYOUT.size), Heartbeat()
+        self._memory = mmap.mmap(config.activity_file, ACTIVITY_LAYOUT.size)
         self._clock = self._continued_until = 0.0
         self._interrupts = 0
         self._reasons_to_end: dict[str, float] = {}  # each with the time from which it counts
@@ -140,26 +133,21 @@ class RankMonitor:
     def overdue(self) -> bool:
         return self.timer.overdue(stopped=self.facts.state == "stopped")
 
-    def read_heartbeat(self) -> None:
-        heartbeat = Heartbeat(*HEARTBEAT_LAYOUT.unpack(self._memory))
-        if heartbeat != self._heartbeat:
-            if heartbeat.step != self._heartbeat.step:
-                self.timer.step_done(heartbeat.step, heartbeat.seconds)
-            self._heartbeat, self.timer.waiting = heartbeat, heartbeat.waiting
-            self.timer.restart()
+    def read_activity(self) -> None:
+        self.timer.see(Activity(*ACTIVITY_LAYOUT.unpack(self._memory)))
 
     def advance(self, seconds: float) -> None:
         """Let this much time pass, and look at the rank and its launcher."""
         self._read_stop_signals()
         self._clock += seconds
-        self.read_heartbeat()
+        self.read_activity()
         facts, state = self.facts, self.process.state()
         if "stopped" in (state, facts.state) and state != facts.state:
             self.timer.log("stopped" if state == "stopped" else "continued")
             self.timer.restart()
             self._continued_until = 0 if state == "stopped" else self._clock + SECONDS_BETWEEN_CONTINUES
         facts.state = state
-        facts.busy = self.timer.quiet > 0 and not self.timer.waiting and self.process.is_busy()
+        facts.busy = self.timer.quiet > 0 and not self.timer.activity.waiting and self.process.is_busy()
         self.timer.advance(seconds, facts.busy)
         if self._has_launcher and not (self.launcher and is_alive(self.launcher)):
             facts.orphaned = True
@@ -204,15 +192,15 @@ class RankMonitor:
         self._reasons_to_end.setdefault(reason, self._clock + seconds)
 
     def report(self) -> Report:
-        self.read_heartbeat()
+        self.read_activity()
         timer = self.timer
         limit, flag = timer.deadline(stopped=self.facts.state == "stopped")
         return dataclasses.replace(
             self.facts,
             phase=timer.phase.name if timer.phase else "",
             detail=timer.detail,
-            step=timer.step,
-            waiting=timer.waiting,
+            step=timer.activity.step,
+            waiting=timer.activity.waiting,
             quiet=timer.quiet,
             limit=limit,
             flag=flag,

@@ -23,12 +23,14 @@ EXIT_SIGNAL = signal.Signals(EXIT_CLUSTER_FAULT)
 CRASH = re.compile(r"Fatal Python error: (.*)")  # as faulthandler writes it
 LAUNCH_TOKEN = "TFGLOW_LAUNCH_TOKEN"
 STARTING_MPI = "starting MPI"
-HEARTBEAT_LAYOUT = struct.Struct("qqd?")
+ACTIVITY_LAYOUT = struct.Struct("qb?qdd256p")
+PHASES = (None, *Phase)
 PR_SET_PDEATHSIG = 1
 
 
-class WatchdogConfig(NamedTuple):
-    """What a watchdog is started with. The last four fields are file descriptors."""
+@dataclass
+class WatchdogConfig:
+    """What a watchdog is started with. The rank may change its timeouts and its folder later."""
 
     pid: int
     rank: int
@@ -39,19 +41,22 @@ class WatchdogConfig(NamedTuple):
     startup_timeout: float
     hang_timeout: float
     report_dir: str
-    link: int
+    link: int  # this and the rest are file descriptors
     stack_file: int
     signal_pipe: int
-    heartbeat_file: int
+    activity_file: int
 
 
-class Heartbeat(NamedTuple):
-    """What a rank changes at every step. It lives in shared memory, so writing it wakes no process."""
+class Activity(NamedTuple):
+    """What a rank is doing. It lives in shared memory, so changing it wakes no process and never blocks."""
 
-    changes: int = 0
-    step: int = 0
-    seconds: float = 0.0
+    changes: int = 0  # each one is progress
+    phase: int = 0  # an index of PHASES
     waiting: bool = False
+    step: int = 0
+    seconds: float = 0.0  # of the last step
+    slowest: float = 0.0  # and of the slowest recent one
+    detail: bytes = b""
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Checks of one host's software and settings. None of them needs the other ranks."""
 
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -34,10 +33,6 @@ REPORTED_VARIABLES = """
 def reported_environment() -> dict[str, str]:
     settings = defaults.users_settings()
     return {name: settings[name] for name in REPORTED_VARIABLES if name in settings}
-
-
-def check_versions() -> Iterator[Finding]:
-    yield Finding("versions", PASS, ", ".join(f"{name} {version}" for name, version in versions().items()))
 
 
 def check_launcher(placement: mpi.Placement, seconds: float) -> Iterator[Finding]:
@@ -108,8 +103,3 @@ def check_display_ports() -> Iterator[Finding]:
         yield Finding("display ports", WARN, detail, fix)
     if not held:
         yield Finding("display ports", PASS, "nothing listens on 6000-6009")
-
-
-def check_cores() -> Iterator[Finding]:
-    detail = f"{host.usable_cores()} of this host's {os.cpu_count()} cores may be used"
-    yield Finding("core binding", PASS, detail)
