@@ -195,7 +195,7 @@ def test_a_model_without_a_calibration_uses_its_data_or_good_pictures(glow, here
     assert "1 of the good pictures calibrate the model" in said
     assert "2 good pictures cannot promise 5.0% false alarms; that takes 19" in said
     assert np.load("maps/0.npy").shape == (12, 12)
-    with pytest.raises(UsageError, match="at 4x8, an image is smaller"):
+    with pytest.raises(UsageError, match=r"\[1, 4, 8, 3\].*\[N, 8, 8, 3\] or larger"):
         glow.anomaly_map(random_images(1, (4, 8, 3)))
 
 
@@ -228,5 +228,5 @@ def test_restore_removes_noise_and_fills_holes(run, striped, here):
     assert error(both[HOLE], clean[0][HOLE]) < 15 and error(both[~HOLE], clean[0][~HOLE]) < 7
     with pytest.raises(UsageError, match="nothing to restore"):
         command("restore", run, "part.png", "--out", "more")
-    with pytest.raises(UsageError, match=r"the mask has shape \[4, 4\]"):
+    with pytest.raises(UsageError, match=r"the mask cannot be float64 \[4, 4\]"):
         striped.restore(clean, mask=np.ones((4, 4)))

@@ -95,7 +95,7 @@ class Actions:
         encoded = self._latents(**a)
         decoded = editing.blend(self._glow, encoded, encoded, np.zeros(1))
         bits = self._glow.bits_per_dim(image[None], label)[0]
-        wrong = np.count_nonzero(decoded.images[0] != self._quantized(image))
+        wrong = np.count_nonzero(decoded.images[0] != self._units.rounded(image, config.n_bits))
         verdict = f"{wrong:,} pixel values differ" if wrong else "identical pixels"
         figures = f"{bits:.3f} bits/dim{self._as_class(label)} ({config.n_bits}-bit); {verdict}"
         return self._result(decoded) | {"figures": figures}
@@ -151,14 +151,11 @@ class Actions:
 
     def _source(self, name: str, image: np.ndarray) -> Answer:
         source = {"name": name, "pixels": base64.b64encode(image.tobytes()).decode()}
-        return {"source": source, "picture": self._shown(self._quantized(image))}
+        as_seen = self._units.rounded(image, self._glow.config.n_bits)
+        return {"source": source, "picture": self._shown(as_seen)}
 
     def _shown(self, image: np.ndarray) -> str:
         return _data_url(self._units.preview(image), self._zoom)
-
-    def _quantized(self, image: np.ndarray) -> np.ndarray:
-        """Return the image as the model sees it, without the bits below its depth."""
-        return self._units.rounded(image, self._glow.config.n_bits)
 
     def _image(self, pixels: str) -> np.ndarray:
         return np.frombuffer(base64.b64decode(pixels), self._units.dtype).reshape(self._glow.image_shape)

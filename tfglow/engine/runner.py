@@ -106,7 +106,7 @@ class Runner:
 
     def __init__(self, glow: Glow, micro_batch: int, xla: bool, streams: int, flag: str) -> None:
         self.glow, self.micro_batch, self.streams = glow, micro_batch, streams
-        self._flag = flag
+        self.xla, self._flag = xla, flag
         graphs = losses, usual_noise, encode, decode, decode_bfloat16, places, misfit
         self._programs = {graph.__name__: self._compile(graph, xla) for graph in graphs}
 

@@ -20,6 +20,7 @@ from tfglow.config.settings import Scope, Settings
 from tfglow.engine import overflow
 from tfglow.engine.runtime import start_tensorflow
 from tfglow.errors import CheckpointError, UsageError
+from tfglow.inference.flow import Flow
 from tfglow.inference.inputs import check_choice
 from tfglow.system.files import check_output_file, check_output_folder, os_errors, staged_files
 
@@ -39,14 +40,9 @@ FLAGS_OF_2018 = (
 
 def write_savedmodel(folder: Path, stored: StoredModel) -> None:
     """Write a SavedModel with the signatures `sample`, `encode`, `decode` and `bits_per_dim`."""
-    start_tensorflow()
+    glow = Flow(stored).module
     import tensorflow as tf
 
-    from tfglow.model import Glow
-
-    glow = Glow(stored.settings.model_config(stored.network))
-    glow.assign_named(stored.weights)
-    probe.check(stored.probe, glow.config, stored.source)
     root = tf.Module()
     root.weights = list(glow.variables)
     with _filling(folder) as partial:
@@ -130,24 +126,20 @@ def _decode_without_overflow(decode: Callable[[Any], Any], z: Any) -> tuple[Any,
 
 def write_openai(folder: Path, stored: StoredModel) -> None:
     """Write `model.ckpt` with every variable that the 2018 program's saver asks for, and `hps.json`."""
-    if later := stored.settings.later_options:
-        raise UsageError(
-            "the 2018 program cannot run this model",
-            f"it has {as_command_line(later)}",
-            fix="Export it as weights or savedmodel. For that program, train with --recipe 2018.",
-        )
     start_tensorflow()
     import tensorflow as tf
 
-    from tfglow.engine.weights import network_layers
+    from tfglow.engine.weights import OWN_LAYER, network_layers
 
-    if (layers := network_layers(stored.weights)) != LAYERS_OF_2018:
+    later = as_command_line(stored.settings.later_options)
+    has_own_layer = any(f"/{OWN_LAYER}/" in name for name in stored.weights)
+    if later or has_own_layer or network_layers(stored.weights) != LAYERS_OF_2018:
         raise UsageError(
-            "the 2018 program cannot run this model's coupling network",
-            f"it has {', '.join(sorted(layers))}",
-            fix="Export it as weights or savedmodel.",
+            "the 2018 program cannot run this model",
+            f"it has {later or 'a coupling network or a layer of your own'}",
+            fix="Export it as weights or savedmodel. For that program, train with --recipe 2018.",
         )
-    probe.check(stored.probe, stored.settings.model_config(stored.network), stored.source)
+    probe.check(stored.probe, stored.model_config(), stored.source)
     variables = _variables_of_2018(stored)
     with _filling(folder) as partial:
         tf.raw_ops.SaveV2(

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -104,29 +104,11 @@ class Flow:
     @property
     def batch_size(self) -> int:
         """How many images pass through the model at a time."""
-        return self._batch_size or self._sampling_size * self._streams
+        return self._batch_size or self.runner.micro_batch * self.runner.streams
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
         self._batch_size = check_whole("batch_size", size, 1, MAX_BATCH_SIZE)
-
-    @cached_property
-    def _on_gpu(self) -> bool:
-        start_tensorflow_for(self.config)
-        from tfglow.tfops import on_gpu
-
-        return on_gpu()
-
-    @cached_property
-    def _streams(self) -> int:
-        return 1 if self._on_gpu else min(usable_cores(), MAX_STREAMS)
-
-    @property
-    def _sampling_size(self) -> int:
-        on_gpu = self._on_gpu  # which starts TensorFlow
-        from tfglow.engine.runner import default_micro_batch
-
-        return default_micro_batch(self.config, on_gpu)
 
     def bits_per_dim(
         self,
@@ -315,16 +297,19 @@ class Flow:
         return runner
 
     def _new_runner(self, dtype: Precision) -> "Runner":
-        if self._on_gpu:  # which starts TensorFlow
-            cuda.require_default_gpu()
+        start_tensorflow_for(self.config)
         import tensorflow as tf
 
-        from tfglow.engine.runner import Runner
+        from tfglow.engine.runner import Runner, default_micro_batch
         from tfglow.model import Glow
+        from tfglow.tfops import on_gpu
 
+        if on_gpu():
+            cuda.require_default_gpu()
+        streams = 1 if on_gpu() else min(usable_cores(), MAX_STREAMS, self._batch_size or MAX_STREAMS)
+        size = self._batch_size or streams * default_micro_batch(self.config, on_gpu())
         glow = Glow(self.config, self.settings.seed, dtype=tf.as_dtype(dtype))
-        streams = min(self._streams, self.batch_size)
-        return Runner(glow, math.ceil(self.batch_size / streams), self._on_gpu, streams, "--batch_size")
+        return Runner(glow, math.ceil(size / streams), on_gpu(), streams, "--batch_size")
 
 
 def _require_round_trip(misses: np.ndarray, tolerance: float, part: range) -> None:
@@ -343,7 +328,7 @@ def _require_round_trip(misses: np.ndarray, tolerance: float, part: range) -> No
 
 def batch_ranges(glow: Flow, count: int) -> Iterator[range]:
     """Yield the indices of `count` images, a batch at a time."""
-    if not glow._on_gpu:
+    if not glow.runner.xla:  # which a loaded model uses on a GPU
         size, (height, width, _) = min(count, glow.batch_size), glow.image_shape
         hidden_bytes = 4 * (height // 2) * (width // 2) * glow.config.width  # of one layer and image
         require_memory(2 * size * hidden_bytes, f"a batch of {size:,}", "Use a smaller --batch_size.")
@@ -381,14 +366,15 @@ def draw_samples(
     in_turn = np.arange(n) % max(1, glow.config.n_classes)
     classes = glow._classes(in_turn if labels is None else labels, n)
     runner = glow.runner  # which starts TensorFlow
-    from tfglow.engine.runner import standard_normal_rows
+    from tfglow.engine.runner import default_micro_batch, standard_normal_rows
 
     def latents_and_labels(part: range) -> list[np.ndarray]:
         rows = standard_normal_rows([[index, seed] for index in part], glow.n_values)
         return [rows * temperature, classes[part]]
 
     graph: Graph = "decode_bfloat16" if precision == "bfloat16" else "decode"
-    return overflow.decode_batches(runner, graph, range(n), latents_and_labels, glow._sampling_size)
+    size = default_micro_batch(glow.config, runner.xla)  # whatever the batch size, which changes the rounding
+    return overflow.decode_batches(runner, graph, range(n), latents_and_labels, size)
 
 
 def gather(glow: Flow, batches: Iterable[overflow.Decoded], count: int) -> np.ndarray:

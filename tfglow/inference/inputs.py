@@ -49,9 +49,31 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
         raise UsageError(f"the {name} {value!r} is not known", fix=f"Use one of {', '.join(choices)}.")
 
 
-def check_images(images: ArrayLike, config: ModelConfig) -> np.ndarray:
-    """Return the images as `[N, H, W, C]`, of the model's shape and type."""
-    return check_shape(check_value_type(images, config.units), config)
+def as_array(
+    value: Any, name: str, fix: str = "Give an array.", kinds: str = "biuf", shapes: Sequence[Shape] = ()
+) -> np.ndarray:
+    """Return `value` as an array of one of NumPy's `kinds`, and of one of `shapes` if any is given."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        raise UsageError(f"the {name} are of different shapes or types", fix=fix) from None
+    if (array.size and array.dtype.kind not in kinds) or (shapes and array.shape not in shapes):
+        raise UsageError(f"the {name} cannot be {array.dtype} {list(array.shape)}", fix=fix)
+    return array
+
+
+def check_images(images: ArrayLike, config: ModelConfig, tiled: bool = False) -> np.ndarray:
+    """Return the images as `[N, H, W, C]`, of the model's type and shape. `tiled` ones may be larger."""
+    return check_shape(check_value_type(images, config.units), config, tiled)
+
+
+def check_shape(array: np.ndarray, config: ModelConfig, tiled: bool = False) -> np.ndarray:
+    shape, own = array.shape[1:], config.image_shape
+    if shape != own and not (tiled and shape[2:] == own[2:] and holds_a_tile(shape, own)):
+        takes = f"{_batch_of(own)}{' or larger pictures' if tiled else ''}"
+        fix = "glow.read_pictures fits pictures to it. For one image, give image[None]."
+        raise UsageError(f"images have shape {list(array.shape)}, and this model takes {takes}", fix=fix)
+    return array
 
 
 def check_values(images: ArrayLike, units: Units) -> np.ndarray:
@@ -99,35 +121,20 @@ def check_value_type(images: ArrayLike, units: Units) -> np.ndarray:
     """Return the images in the model's type, with their own values, even outside its range."""
     array = as_array(images, "images")
     if units.dtype == "uint8" and array.dtype != np.uint8:
-        raise UsageError(
-            f"images are {array.dtype}, not uint8",
-            fix="Give pixels from 0 to 255: for floats from 0 to 1, (images * 255).round().astype('uint8').",
-        )
+        fix = "Give pixels from 0 to 255: for floats from 0 to 1, (images * 255).round().astype('uint8')."
+        raise UsageError(f"images are {array.dtype}, not uint8", fix=fix)
     if array.dtype.kind == "f" and not units.is_float:
         raise UsageError(f"images are {array.dtype}, and this model takes {units}", fix="Give whole numbers.")
     check_finite(array, "images")
     return in_type(array, units, "the images")
 
 
-def check_pictures(images: ArrayLike, config: ModelConfig) -> np.ndarray:
-    """Return the images as `[N, H, W, C]`, in the model's type and channels and at least of its size."""
-    array, channels = check_value_type(images, config.units), config.image_shape[2]
-    if array.ndim != 4 or array.shape[3] != channels:
-        summary = f"images have shape {list(array.shape)}, and this model takes [N, H, W, {channels}]"
-        raise UsageError(summary, fix="For one image, give image[None].")
-    if not holds_a_tile(array.shape[1:], config.image_shape):
-        size, tile = (f"{shape[-3]}x{shape[-2]}" for shape in (array.shape, config.image_shape))
-        summary = f"at {size}, an image is smaller than the model's tile of {tile}"
-        raise UsageError(summary, fix="Enlarge it, as --fit crop does.")
-    return array
-
-
 def check_holes(mask: ArrayLike | None, shape: Shape) -> np.ndarray:
     """Return which pixels of images `[N, H, W]` are to be filled."""
-    holes = np.zeros(shape[1:], bool) if mask is None else as_array(mask, "the mask's values") != 0
-    if holes.shape not in (shape, shape[1:]):
-        fix = f"Give {list(shape[1:])} for all images, or {list(shape)}."
-        raise UsageError(f"the mask has shape {list(holes.shape)}", fix=fix)
+    if mask is None:
+        return np.zeros(shape, bool)
+    fix = f"Give {list(shape[1:])} for all images, or {list(shape)}."
+    holes = as_array(mask, "mask", fix, shapes=[shape, shape[1:]]) != 0
     if holes.all(axis=(-2, -1)).any():
         raise UsageError("the mask leaves nothing of an image", fix="Make it true only in the holes.")
     return np.broadcast_to(holes, shape)
@@ -138,16 +145,6 @@ def check_finite(array: np.ndarray, name: str) -> None:
         count = np.count_nonzero(~np.isfinite(array))
         summary = f"{count:,} of the {array.size:,} values of the {name} are not finite"
         raise UsageError(summary, fix="Replace them.")
-
-
-def check_shape(array: np.ndarray, config: ModelConfig) -> np.ndarray:
-    if array.shape[1:] != config.image_shape:
-        lone = array.shape == config.image_shape
-        raise UsageError(
-            f"images have shape {list(array.shape)}, and this model takes {_batch_of(config.image_shape)}",
-            fix="For one image, give image[None]." if lone else "glow.read_pictures fits pictures to it.",
-        )
-    return array
 
 
 def check_labels(
@@ -167,14 +164,8 @@ def check_labels(
         distinct, places = np.unique(words, return_inverse=True)
         numbers = [index_of(str(word), names, "class") for word in distinct]
         labels = np.array(numbers, int)[places].reshape(words.shape)
-    array = as_array(labels, "labels")
-    if array.size and array.dtype.kind not in "iu":
-        raise UsageError(f"labels are {array.dtype}, not integers", fix="Give class numbers, or names.")
-    if array.shape not in ((), (count,)):
-        raise UsageError(
-            f"labels have shape {list(array.shape)}, for {count} images",
-            fix="Give one class number for each image (not one-hot rows), or one for all.",
-        )
+    fix = f"Give class numbers or names for {count} images (not one-hot rows), or one for all."
+    array = as_array(labels, "labels", fix, "iu", [(), (count,)])
     if not config.n_classes:
         return np.zeros(count, np.int32)
     unknown = array[(array < 0) | (array >= config.n_classes)]
@@ -208,12 +199,8 @@ def _folded(name: str) -> str:
 
 def check_noise(noise: ArrayLike, shape: Shape, n_bits: int) -> np.ndarray:
     """Return the dequantisation noise as float32."""
-    array = as_array(noise, "noise")
-    fix = f"Give floats in [0, 2^-{n_bits}), shaped like the images, or leave noise out."
-    if array.dtype.kind != "f":
-        raise UsageError(f"noise is {array.dtype}, not floating point", fix=fix)
-    if array.shape != shape:
-        raise UsageError(f"noise has shape {list(array.shape)}, and the images {list(shape)}", fix=fix)
+    fix = f"Give floats {list(shape)} in [0, 2^-{n_bits}), or leave noise out."
+    array = as_array(noise, "noise", fix, "f", [shape])
     # The upper end is let through: rounding to float32 can land on it.
     if array.size and not 0 <= array.min() <= array.max() <= 2.0**-n_bits:
         raise UsageError(f"noise runs from {array.min():g} to {array.max():g}", fix=fix)
@@ -225,12 +212,9 @@ def check_latents(latents: Sequence[ArrayLike], shapes: Sequence[Shape]) -> list
     fix = f"Give a list as encode returns it: {', '.join(map(_batch_of, shapes))}."
     if not isinstance(latents, Sequence):
         raise UsageError(f"latents are one {type(latents).__name__}, not a list of arrays", fix=fix)
-    arrays = [as_array(level, "latents") for level in latents]
+    arrays = [as_array(level, "latents", fix, "f") for level in latents]
     if [array.shape[1:] for array in arrays] != list(shapes) or len(set(map(len, arrays))) != 1:
         raise UsageError(f"latents have shapes {[list(array.shape) for array in arrays]}", fix=fix)
-    for array in arrays:
-        if array.dtype.kind != "f":
-            raise UsageError(f"latents are {array.dtype}, not floating point", fix=fix)
     return arrays
 
 
@@ -239,14 +223,13 @@ def check_attributes(has: Mapping[str, ArrayLike], count: int) -> np.ndarray:
     fix = f"Give a dict of names and arrays of {count} booleans."
     if not isinstance(has, Mapping) or not has or not all(isinstance(name, str) for name in has):
         raise UsageError("no attribute is named", fix=fix)
-    columns = [as_array(column, "attributes") for column in has.values()]
-    for name, column in zip(has, columns, strict=True):
-        if column.shape != (count,) or column.dtype.kind not in "biu" or (np.abs(column) > 1).any():
-            raise UsageError(f"the attribute {name} is {column.dtype} {list(column.shape)}", fix=fix)
-        n_with = np.count_nonzero(column > 0)
+    table = np.array([as_array(has[name], f"attribute {name}", fix, "biu", [(count,)]) for name in has]).T
+    if (np.abs(table) > 1).any():
+        raise UsageError(f"an attribute holds {np.abs(table).max()}", fix=fix)
+    for name, n_with in zip(has, np.count_nonzero(table > 0, axis=0), strict=True):
         if n_with in (0, count):
             raise UsageError(f"{n_with} of {count} images have {name}", fix="Give some with, some without.")
-    return np.stack(columns, axis=1) > 0
+    return table > 0
 
 
 def check_precision(dtype: Any) -> Precision:
@@ -254,16 +237,6 @@ def check_precision(dtype: Any) -> Precision:
         if dtype is known or str(dtype) == known.__name__:
             return known
     raise UsageError(f"dtype is {dtype!r}", fix="Give np.float32 or np.float64.")
-
-
-def as_array(value: ArrayLike, name: str) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError):
-        raise UsageError(f"{name} are of different shapes or types", fix="Give one array.") from None
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f"{name} are not numbers, but {type(value).__name__}", fix="Give an array.")
-    return array
 
 
 def _batch_of(shape: Shape) -> str:

@@ -136,7 +136,7 @@ class LoadedGlow(Flow):
 
         An image that is larger than the model's size gets the mean over its tiles.
         """
-        images = inputs.check_pictures(images, self.config)
+        images = inputs.check_images(images, self.config, tiled=True)
         own = self._classes(labels, len(images))
         if not len(images):
             return scoring.Scores(*np.empty((3, 0), np.float32))
@@ -152,7 +152,7 @@ class LoadedGlow(Flow):
         One on which the model overflows under every class gets NaN.
         """
         shares = classes.class_shares(self, prior)
-        images = inputs.check_pictures(images, self.config)
+        images = inputs.check_images(images, self.config, tiled=True)
         if not len(images):
             return np.empty((0, len(shares)), np.float32)
         return classes.classify(self, enumerate(images), TILE, shares, seed, draws)[1]
@@ -163,7 +163,7 @@ class LoadedGlow(Flow):
         They may be larger than the model's size. `save` and `export` keep the result.
         """
         if images is not None:
-            images = inputs.check_pictures(images, self.config)
+            images = inputs.check_images(images, self.config, tiled=True)
             self.calibration = inspection.calibrate_on(self, images, self._classes(labels, len(images)))
         elif labels is None:
             self.calibration = inspection.calibrate_on_own_data(self)
@@ -176,7 +176,7 @@ class LoadedGlow(Flow):
         Images that are larger than the model's size are taken as overlapping tiles. A model that has no
         stored calibration is first calibrated on its validation data.
         """
-        images = inputs.check_pictures(images, self.config)
+        images = inputs.check_images(images, self.config, tiled=True)
         return inspection.anomaly_maps(self, images, self._classes(labels, len(images)))
 
     def restore(
@@ -194,7 +194,8 @@ class LoadedGlow(Flow):
         `noise` is the standard deviation of their Gaussian noise, in the data's units. `mask`, `[H, W]` or
         `[N, H, W]`, is true in the holes. Images that are larger than the model's size are taken as tiles.
         """
-        images, noise = inputs.check_pictures(images, self.config), check_number("noise", noise, least=0)
+        images = inputs.check_images(images, self.config, tiled=True)
+        noise = check_number("noise", noise, least=0)
         if not noise and mask is None:
             raise UsageError("there is nothing to restore", fix="Give noise, a mask, or both.")
         holes, own = inputs.check_holes(mask, images.shape[:3]), self._classes(labels, len(images))
