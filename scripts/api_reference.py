@@ -12,7 +12,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "api.md"
 INTRODUCTION = """\
 # Python reference
 
-These are the public names. Each is `tfglow.NAME`, and can also be imported from its own module.
+These are the public names. Each is `tfglow.NAME`, and can also be imported from the module that is shown.
 All other names are private. [Using a model](using.md) shows the common ones at work.
 
 `python scripts/api_reference.py` writes this page from the list in `tfglow/__init__.py`.
@@ -20,6 +20,9 @@ All other names are private. [Using a model](using.md) shows the common ones at 
 # The public members of these classes. Those of any other class are its own that have a docstring.
 MEMBERS = {
     "Glow": ["forward", "inverse", "log_prob", "pixel_losses", "named_weights", "assign_named"],
+    "Network": ["create", "evaluate"],
+    "Layers": ["hidden", "output", "dense", "weight"],
+    "Optimizer": ["new_state", "rates", "update"],
     "Linear": ["convolve"],
     "Settings": [],
     "ModelConfig": [],
@@ -61,6 +64,8 @@ def section(name: str, module: str) -> Iterator[str]:
     value = getattr(tfglow, name)
     is_error = inspect.isclass(value) and issubclass(value, BaseException)
     is_returned = name in ("LoadedGlow", "TrainableGlow")  # which users do not construct
+    if module.startswith("tfglow.fitting"):  # which users need not know
+        module = "tfglow"
     yield f"## {name}"
     yield f"`{module}.{name}{'' if is_error or is_returned else parameters(value)}`"
     yield inspect.cleandoc(value.__doc__)
