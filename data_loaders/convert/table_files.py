@@ -9,7 +9,6 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from tfglow.system.progress import tell
 MAX_TABLE_BYTES = 2**29
 SAVE_AGAIN = "Save it as CSV in UTF-8, with one row for each picture."
 _SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 50
 _PAIR_TYPES = ([str, int], [str, float], [str, str])
 _SHEET_ROWS = 2**20  # the most that Excel has
 
@@ -83,7 +83,9 @@ def _text(data: bytes, path: Path) -> str:
 
 def _text_rows(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     lines = io.StringIO(text, newline=None).readlines()
-    separator = _separator([line for line in lines[:100] if line.strip() and len(line) < 10_000])
+    if lines and re.fullmatch(r'"?sep=.\s*"?\s*', lines[0], re.IGNORECASE):
+        lines[0] = "\n"
+    separator = _separator([line for line in lines if line.strip()][:_SAMPLE_LINES])
     if separator == " ":
         lines = [re.sub(r"\s", " ", line).strip() + "\n" for line in lines]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -99,11 +101,19 @@ def _text_rows(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _separator(lines: list[str]) -> str:
-    """Return the separator of the first three lines that agree on one, as titles do not; or else a space."""
-    for start in range(len(lines)):
-        with suppress(csv.Error):
-            return csv.Sniffer().sniff("".join(lines[start : start + 3]), _SEPARATORS).delimiter
-    return " "
+    """Return the mark that splits the most lines into equally many cells, or else a space.
+
+    csv.Sniffer is misled by titles, and by apostrophes in a cell.
+    """
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
+
+    def agreement(mark: str) -> tuple[int, int]:
+        counts = [line.count(mark) for line in unquoted]
+        return max(((counts.count(count), count) for count in counts if count), default=(0, 0))
+
+    best = max(_SEPARATORS, key=agreement)
+    found = sum(best in line for line in unquoted)
+    return best if 2 * found > len(lines) or found == sum(len(line.split()) > 1 for line in lines) else " "
 
 
 def _workbook_rows(data: bytes, path: Path) -> Iterable[tuple[int, list[str]]]:

@@ -207,7 +207,7 @@ def _find_header(rows: list[Row], path: Path) -> tuple[Row, int]:
     files = sorted(number for number in counts if 2 * counts[number] > max(counts.values()))
     naming = [row for row in naming if any(map(has_picture_suffix, row.cells[files[0] : files[0] + 1]))]
     width = _filled(naming[0]) if naming else 0
-    for row in sorted(sample, key=_filled, reverse=True):  # a title may start with "Name" too
+    for row in sorted(sample, key=_filled, reverse=True) if files else sample:  # "Name" may start a title
         keys = {_key(cell): number for number, cell in enumerate(row.cells) if number in files or not files}
         usual = [keys[key] for key in _FILE_COLUMNS if key in keys]
         if usual and len(row.cells) >= width:
@@ -217,7 +217,8 @@ def _find_header(rows: list[Row], path: Path) -> tuple[Row, int]:
             f"{path} has no column of file names beside another one" if rows else f"{path} is empty",
             fix="Give it a column named file, with one row for each picture.",
         )
-    above = [row for row in rows if row.line < naming[0].line and not row.cells[0].startswith("# ")]
+    above = [row for row in rows if row.line < naming[0].line]
+    above = [row for row in above if len(row.cells) == width or not row.cells[0].startswith("# ")]
     line, cells = max(reversed(above), key=_filled, default=Row(0, []))
     if len(cells) == width - 1 and files[0] == 0:  # CelebA and R give the first column no name
         cells = ["", *cells]

@@ -35,6 +35,8 @@ SAVED = {
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": "Pets of 2024, like a.jpg,,,\n,,,\n" + CLEAN,
     "remarks": "# Exported: 2018-04-05\n# Source: a, b, c and d\n" + CLEAN,
+    "titles with commas": "By Ann, Bob\nParis, France\nMay 3, 2024\n" + CLEAN.replace(",", ";"),
+    "savetxt": "# " + CLEAN.replace("file", "photo"),
     "two headers": "Details,,Values,\n" + CLEAN,
     "units": HEADER + ",,-,-\n" + BODY,
     "totals": CLEAN + "Total,,2,2\n,,,\n\n  \n",
