@@ -217,8 +217,9 @@ def _find_header(rows: list[Row], path: Path) -> tuple[Row, int]:
             f"{path} has no column of file names beside another one" if rows else f"{path} is empty",
             fix="Give it a column named file, with one row for each picture.",
         )
-    above = [row for row in rows if row.line < naming[0].line]
-    above = [row for row in above if len(row.cells) == width or not row.cells[0].startswith("# ")]
+    first = naming[0]
+    above = [row for row in rows if row.line < first.line]
+    above = [row for row in above if len(row.cells) == len(first.cells) or not row.cells[0].startswith("# ")]
     line, cells = max(reversed(above), key=_filled, default=Row(0, []))
     if len(cells) == width - 1 and files[0] == 0:  # CelebA and R give the first column no name
         cells = ["", *cells]
