@@ -8,6 +8,7 @@
 # A node's ranks share the cores that the job has there: ask for them with --exclusive or --cpus-per-task.
 # Five minutes before the limit Slurm sends the ranks SIGUSR1. They save and exit with 75, and the job
 # returns to the queue. It also does after a crash or a hang, up to TFGLOW_RESTARTS times (default 3).
+# A node that computes wrongly, or was at fault twice, is excluded until the job is next requeued.
 # Set SLURM_MPI_TYPE=pmi2 for MPICH.
 #
 #SBATCH --job-name=tfglow
@@ -45,7 +46,11 @@ if [[ ! $restarts =~ ^[0-9]{1,9}$ ]]; then
   printf 'error: TFGLOW_RESTARTS is %s\n  Give a whole number from 0 to 999,999,999.\n' "$restarts" >&2
   exit 2
 fi
-faults=.tfglow-faults-$SLURM_JOB_ID
+# What must outlast a requeue is kept in files: each fault's status, and the nodes that the ranks blamed.
+faults=$PWD/.tfglow-faults-$SLURM_JOB_ID
+export TFGLOW_BLAME_FILE=$faults-nodes
+blamed() { [[ ! -f $TFGLOW_BLAME_FILE ]] || cat "$TFGLOW_BLAME_FILE"; }
+mapfile -t blamed_before < <(blamed)
 
 srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=0 --wait=60 python -m tfglow train "$@"
 status=$?
@@ -59,10 +64,33 @@ should_requeue() {
   echo "$status" >>"$faults" && (($(wc -l <"$faults") <= 10#$restarts))
 }
 
+# The nodes that were blamed in this run, and twice in all.
+bad_nodes() {
+  blamed | awk -v before="${#blamed_before[@]}" '++times[$0] >= 2 && NR > before && !said[$0]++' | paste -sd,
+}
+
+requeue() {
+  local bad own=$faults-excluded # the job's own --exclude, kept while we add to it
+  bad=$(bad_nodes)
+  echo "tfglow ended with status $status; requeueing job $SLURM_JOB_ID${bad:+ without $bad}" >&2
+  if [[ $bad ]]; then
+    echo "If too few nodes remain, it waits with the reason BadConstraints. To let it use any node again:" \
+      "scontrol update JobId=$SLURM_JOB_ID ExcNodeList=" >&2
+    [[ -f $own ]] || scontrol --oneliner show job "$SLURM_JOB_ID" | sed -n 's/.* ExcNodeList=\([^ (]*\).*/\1/p' >"$own"
+  fi
+  # Only a pending job's nodes can be changed. Requeueing sends this script SIGTERM, and Slurm then waits
+  # before it starts the job again, by default for two minutes.
+  trap '' TERM
+  scontrol requeue "$SLURM_JOB_ID" || return
+  if [[ -f $own ]]; then
+    scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$(printf '%s\n' "$(<"$own")" "$bad" | grep . | paste -sd,)"
+    [[ $bad ]] || rm "$own"
+  fi
+}
+
 if should_requeue; then
-  echo "tfglow ended with status $status; requeueing job $SLURM_JOB_ID" >&2
-  scontrol requeue "$SLURM_JOB_ID"
+  requeue
 else
-  rm -f "$faults"
+  rm -f "$faults" "$faults-nodes" "$faults-excluded"
 fi
 exit "$status"

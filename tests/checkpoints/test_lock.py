@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from tests.support import ROOT
 from tfglow.checkpoints import lock
 from tfglow.checkpoints.lock import FolderLock
+from tfglow.cluster.launcher import BRIEFING, Briefing
 from tfglow.errors import CheckpointError
 from tfglow.system.communicator import SingleProcess
 
@@ -72,3 +74,24 @@ def test_a_silent_hosts_lock_is_taken_and_its_job_finds_out(tmp_path, monkeypatc
     with pytest.raises(CheckpointError, match="another job"):
         FolderLock(tmp_path, SingleProcess())
     successor.release()
+
+
+def in_attempt(monkeypatch, token, attempt):
+    monkeypatch.setenv(BRIEFING, json.dumps(Briefing(token, attempt)))
+    monkeypatch.setattr(lock, "_opened", [])
+
+
+def test_a_restart_takes_only_its_own_launchs_lock_and_shuts_the_earlier_attempt_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(FolderLock, "_send_heartbeats", lambda _: None)
+    in_attempt(monkeypatch, "ours", 1)
+    lingering = FolderLock(tmp_path, SingleProcess())
+    in_attempt(monkeypatch, "theirs", 2)
+    with pytest.raises(CheckpointError, match="another job"):
+        FolderLock(tmp_path, SingleProcess())
+    in_attempt(monkeypatch, "ours", 2)
+    FolderLock(tmp_path, SingleProcess()).release()
+    in_attempt(monkeypatch, "ours", 1)  # it wakes only after the restart has finished
+    assert not lingering.is_held()
+    with pytest.raises(CheckpointError, match="another job"):
+        FolderLock(tmp_path, SingleProcess())
+    lingering.release()

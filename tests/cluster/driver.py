@@ -3,6 +3,7 @@
     driver.py LOGDIR HANG_TIMEOUT [RANK:FAULT]
 
 That rank meets the fault of that name at step 3. The job ends after step 10, or never with `none:endless`.
+With `HOST:wrong`, that host's ranks are found wrong. Under `--min_ranks`, rank 0 locks the folder.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from tfglow.cluster import Job
+from tfglow.cluster import Job, launcher
 from tfglow.errors import EXIT_STOPPED, DivergedError
 from tfglow.system.communicator import Phase
 
@@ -46,19 +47,34 @@ def endless(world):
     pass
 
 
+def lock(logdir, world):
+    from tfglow.checkpoints.lock import FolderLock
+
+    return FolderLock(Path(logdir), world)
+
+
 def main(logdir, hang_timeout, fault="none:none"):
     victim, name = fault.split(":")
     with Job(startup_timeout=60, hang_timeout=float(hang_timeout), report_dir=logdir) as job:
         world = job.join()
+        if name == "start_slowly" and world.size > int(victim):
+            world.say("starting slowly")
+            sleep(world)
         world.catch_stop_signals()
         Path(logdir).mkdir(exist_ok=True)
+        if launcher.briefing().ranks:
+            world.together(lambda: None if world.rank else lock(logdir, world))
+            world.say(f"attempt {launcher.briefing().attempt} steps on {' '.join(world.hosts.values())}")
         step = 0
         with world.phase(Phase.STEPPING):
-            while (step := step + 1) <= 10 or name == "endless":
+            while (step := step + 1) <= 10 or name in ("endless", "start_slowly"):
                 if step == 3 and victim == str(world.rank):
                     globals()[name](world)
                 if step == 3 and name == "drift":
                     world.require_same("weights", "beef" if world.rank == 2 else "cafe")
+                wrong = [rank for rank, host in world.hosts.items() if host == victim]
+                if step == 3 and wrong:
+                    raise world.wrong_ranks(wrong, f"{victim} is wrong")
                 if step == 3 and name == "diverge":
                     time.sleep(2 * (world.rank == 0))
                     raise DivergedError(f"the loss is not finite, says rank {world.rank}")

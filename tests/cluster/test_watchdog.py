@@ -13,7 +13,7 @@ from tests.support import ROOT
 from tfglow.cluster.agreement import Failure
 from tfglow.cluster.watchdog.channel import Channel
 from tfglow.cluster.watchdog.coordinator import is_hang
-from tfglow.cluster.watchdog.diagnosis import JobSnapshot, describe_stop, describe_wait, diagnose
+from tfglow.cluster.watchdog.diagnosis import JobSnapshot, describe_stop, describe_wait, diagnose, find_blame
 from tfglow.cluster.watchdog.monitor import ProgressTimer
 from tfglow.cluster.watchdog.process import RankProcess
 from tfglow.cluster.watchdog.protocol import PHASES, Activity, Report
@@ -91,10 +91,37 @@ def test_a_failed_allreduce_gives_way_to_what_caused_it():
     bug = {"failure": Failure("ClusterError", 3, "KeyError", foreseen=False)}
     assert "rank 1 on n1 died" in diagnosis(failed("peer closed"), {"died_at": 1.0}).message
     assert "KeyError" in diagnosis(failed("peer closed"), bug).message
-    status, message, record = diagnosis(failed("peer closed"), failed("Cuda failure 101"))
+    status, message, record, *_ = diagnosis(failed("peer closed"), failed("Cuda failure 101"))
     assert status == 3 and "peer closed" in message and "Cuda failure 101" in message and record
     cut_off = JobSnapshot(reports(failed("peer closed")), 0, 2, {0: "n0", 1: "n1"})
     assert "no answer from rank 1 on n1" in diagnose(cut_off).message
+
+
+LATE = dict(phase="STEPPING", overdue=True)
+WAITING = LATE | {"waiting": True}
+LOST_GPU = {"failure": Failure("ClusterError", 3, "no GPU works")}
+
+
+@pytest.mark.parametrize(
+    ("facts", "size", "firewalled", "hosts"),
+    [
+        ([WAITING, {"died_at": 1.0}], 2, False, ["n1"]),
+        ([WAITING, LATE], 2, False, ["n1"]),
+        ([LOST_GPU, WAITING], 2, False, ["n0"]),
+        ([{"died_at": 1.0}, WAITING], 3, False, ["n2"]),  # MPI ends a rank whose peer is lost
+        ([{"died_at": 1.0}, WAITING], 3, True, ["n0"]),
+        ([WAITING, WAITING], 3, True, None),
+        ([WAITING], 3, False, None),  # the smaller side of a cut
+        ([WAITING, WAITING], 2, False, None),
+        ([LOST_GPU, LOST_GPU], 2, False, None),
+        ([WAITING, {"died_at": 1.0, "stop_signal": "SIGTERM"}], 2, False, None),
+        ([WAITING, {"failure": Failure("DataError", 2, "no shards")}], 2, False, None),
+    ],
+)
+def test_a_host_is_blamed_only_for_a_fault_of_its_own(facts, size, firewalled, hosts):
+    job = JobSnapshot(reports(*facts), 0, size, {rank: f"n{rank}" for rank in range(size)})
+    blame = find_blame(job, diagnose(job), firewalled)
+    assert (blame and blame.hosts) == hosts
 
 
 def test_a_rank_that_froze_inside_a_wait_is_still_the_one_waited_for():
@@ -164,7 +191,7 @@ def test_ctrl_c_is_answered_once_and_a_kill_after_the_save_is_no_fault():
 def test_a_first_allreduce_through_nccl_that_never_returns():
     probing = dict(phase="PROBING", detail="4 bytes through NCCL", waiting=True, overdue=True, limit=300)
     probing["flag"] = "--startup_timeout"
-    status, message, _ = diagnosis(
+    status, message, *_ = diagnosis(
         probing, probing | {"suspects": ["NCCL_SOCKET_IFNAME=^docker0 lets lo in."]}
     )
     hints = [

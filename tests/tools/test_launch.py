@@ -13,6 +13,7 @@ from tfglow.cluster.network import Interface
 from tfglow.errors import UsageError
 from tfglow.system import host
 from tfglow.tools import mpiexec
+from tfglow.tools.hosts import read_hosts
 from tfglow.tools.mpiexec import MPICH, OPEN_MPI, Mpiexec
 
 LAUNCH = [*TFGLOW, "launch"]
@@ -75,6 +76,9 @@ def test_the_daemons_avoid_dead_ends_unless_told_otherwise():
         ("-n 2 --startup_timeout 0", "--startup_timeout is"), ("-n 2 --startup_timeout inf", "finite"),
         ("-n 2 -H a:1,b:-4", "ranks of b in -H"), ("-n 2 -H a:two,b", "ranks of a in -H"),
         ("-n 2 -H a:99999999", "ranks of a in -H"), ("-n 2 -x =1", "names no variable"),
+        ("-n 2 -H a,b --min_ranks 3", "from 1 to 2"), ("-n 2 -H a,b --min_ranks 0", "from 1 to 2"),
+        ("-n 2 --min_ranks 1", "needs one list of hosts"), ("-n 8 -H a,b --min_ranks 1", "the hosts take 2"),
+        ("-n 2 -H a:*,b --min_ranks 1", "cannot read 'a:\\*'"),
     ],
 )  # fmt: skip
 def test_mistakes_are_refused_before_anything_starts(arguments, words):
@@ -83,9 +87,20 @@ def test_mistakes_are_refused_before_anything_starts(arguments, words):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_host_file_is_read_in_either_mpis_format(tmp_path, ending):
+    lines = ["\ufeff# ours", "a slots=4 max_slots=8  # new", "", " me@b:2", "c", "c", "d slots=0"]
+    (tmp_path / "hosts").write_bytes(ending.join(lines).encode())
+    assert read_hosts("", str(tmp_path / "hosts")) == {"a": 4, "me@b": 2, "c": 2}
+    (tmp_path / "hosts").write_text("a slots=4 port=2222")
+    with pytest.raises(UsageError, match="cannot read 'a slots=4 port=2222'"):
+        read_hosts("", str(tmp_path / "hosts"))
+
+
+@pytest.mark.quick
 def test_more_ranks_than_this_host_can_hold_are_refused(monkeypatch):
     monkeypatch.setattr(host, "free_host_memory", lambda: host.GIB)
-    monkeypatch.setattr("tfglow.cli.launch.supervise", lambda *_: 7)
+    monkeypatch.setattr("tfglow.cli.launch.Launch.supervise", lambda *_: 7)
     with pytest.raises(UsageError, match="not enough memory for -n 1000 ranks on this host"):
         cli.run(["launch", "-n", "1000"])
     assert cli.run(["launch", "-n", "1000", "-H", "a:500,b:*"]) == 7

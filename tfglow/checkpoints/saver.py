@@ -61,6 +61,7 @@ class Saver:
             self._sync_logs()
             # `best` first: no checkpoint may claim a best loss whose weights a crash has lost.
             for target in [BEST, name] if best else [name]:
+                self._lock.verify()
                 self._store.add(target, snapshot, manifest, good, on_progress)
         self._confirm_and_prune(snapshot.step if good else -1)
 

@@ -4,16 +4,16 @@ import argparse
 import math
 import os
 import re
-import secrets
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from tfglow.cluster import network
+from tfglow.cluster.launcher import BRIEFING
 from tfglow.cluster.mpi import HYDRA, OPEN_MPI, find_placement
-from tfglow.cluster.watchdog.protocol import LAUNCH_TOKEN, MAX_TIMEOUT
+from tfglow.cluster.watchdog.protocol import MAX_TIMEOUT
 from tfglow.config.flags import parse_flags
 from tfglow.config.settings import Settings
 from tfglow.errors import UsageError
@@ -21,7 +21,8 @@ from tfglow.ranges import check_number, check_whole
 from tfglow.system import host
 from tfglow.system.progress import tell
 from tfglow.tools import mpiexec
-from tfglow.tools.launch import supervise
+from tfglow.tools.hosts import HostPool, read_hosts
+from tfglow.tools.launch import Launch
 
 COMMANDS_WITH_RANKS = ("train", "doctor", "evaluate", "bench")
 MAX_RANKS = 65_536
@@ -45,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-x", dest="forward", action="append", default=[], metavar="NAME[=VALUE]",
         help="pass this variable on too")
     add("--restarts", type=int, default=0, metavar="N", help="resume up to N times after a crash or a hang")
+    add("--min_ranks", type=int, metavar="N",
+        help="go on without a host that cannot be reached, computes wrongly or was at fault twice, "
+        "while N ranks remain; the global batch stays the same")
     add("--backoff", type=float, metavar="S", help="seconds before a restart; doubles (default: 5)")
     add("--startup_timeout", type=float, metavar="S",
         help="seconds for mpiexec to start a rank (default: the run's)")
@@ -63,23 +67,31 @@ def run(args: argparse.Namespace) -> int:
     timeout = args.startup_timeout or run_timeout
     fresh = mpiexec.environment(os.environ, network.interfaces())
     fresh |= dict(each.split("=", 1) for each in args.forward if "=" in each)
-    env = {**os.environ, **fresh, LAUNCH_TOKEN: f"tfglow-{secrets.token_hex(4)}"}
-    command = _launcher(args, env, timeout) + program
+    env = {**os.environ, **fresh, BRIEFING: "[]"}  # each attempt gets its own
+    launcher, pool = _launcher(args, env, timeout), None
+    if args.min_ranks:
+        pool = HostPool(read_hosts(args.hosts, args.hostfile), args.ranks, args.min_ranks, launcher)
+
+    def command(hosts: Mapping[str, int]) -> list[str]:
+        return [*launcher(hosts), *program]
+
     if args.dry_run or args.verbose:
         settings = [f"{name}={shlex.quote(value)}" for name, value in fresh.items()]
-        print(*settings, shlex.join(command), file=sys.stdout if args.dry_run else sys.stderr)
+        print(*settings, shlex.join(command({})), file=sys.stdout if args.dry_run else sys.stderr)
     if args.dry_run:
         return 0
     if not (args.hosts or args.hostfile or " " in args.mpiexec or mpiexec.knows_other_hosts(env)):
         fix = "Start fewer, or name other hosts with -H or --hostfile."
         host.require_memory(args.ranks * MIN_BYTES_PER_RANK, f"-n {args.ranks} ranks on this host", fix)
     backoff = DEFAULT_BACKOFF if args.backoff is None else args.backoff
-    return supervise(command, env, args.ranks, timeout, args.restarts, backoff)
+    return Launch(command, env, args.ranks, timeout, pool).supervise(args.restarts, backoff)
 
 
 def _check(args: argparse.Namespace) -> None:
     check_whole("-n", args.ranks, 1, MAX_RANKS)
     check_whole("--restarts", args.restarts)
+    if args.min_ranks is not None:
+        check_whole("--min_ranks", args.min_ranks, 1, args.ranks)
     if args.backoff is not None:
         check_number("--backoff", args.backoff, 0, MAX_TIMEOUT)
     if args.startup_timeout is not None:
@@ -132,14 +144,22 @@ def _program(words: Sequence[str]) -> tuple[list[str], float]:
     return [sys.executable, "-m", "tfglow", *words], settings.startup_timeout
 
 
-def _launcher(args: argparse.Namespace, env: dict[str, str], timeout: float) -> list[str]:
+def _launcher(args: argparse.Namespace, env: dict[str, str], timeout: float) -> mpiexec.CommandFor:
+    """Return a function that gives mpiexec's words for some hosts; or for none, as they were asked for."""
     try:
         words = shlex.split(args.mpiexec) or ["mpiexec"]
     except ValueError as error:
         raise UsageError(f"--mpiexec cannot be read: {error}", fix="Quote it as a shell would.") from None
     one_process = args.ranks == 1 and not (args.hosts or args.hostfile)
     if one_process and words == ["mpiexec"] and not shutil.which("mpiexec"):
-        return []  # restarts are of use without MPI too
+        return lambda _: []  # restarts are of use without MPI too
     found = mpiexec.identify(words, min(timeout, 60))
     forward = [each.partition("=")[0] for each in args.forward]
-    return mpiexec.command(found, args.ranks, args.hosts, args.hostfile, env, forward)
+
+    def words_for(hosts: Mapping[str, int]) -> list[str]:
+        if not hosts:
+            return mpiexec.command(found, args.ranks, args.hosts, args.hostfile, env, forward)
+        listed = ",".join(f"{name}:{ranks}" for name, ranks in hosts.items())
+        return mpiexec.command(found, sum(hosts.values()), listed, "", env, forward)
+
+    return words_for

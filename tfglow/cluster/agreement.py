@@ -27,17 +27,20 @@ class Failure(NamedTuple):
     foreseen: bool = True  # raised as a TfglowError, unlike a bug or a library's exception
     traceback: str = ""  # for --verbose
     secondary: bool = False  # another rank's death or failure would cause it too
+    at_fault: Sequence[int] = ()  # the ranks that it is due to, so that a restart can avoid their hosts
+    proven: bool = False  # those ranks were shown to compute wrongly
 
     @classmethod
     def of(cls, error: TfglowError) -> Self:
+        if hasattr(error, "failure"):
+            return error.failure
         kind = next(base.__name__ for base in type(error).__mro__ if base.__module__ == errors.__name__)
-        shared = getattr(error, "shared", isinstance(error, errors.DivergedError))
-        failure = cls(kind, error.status, error.summary, list(error.details), error.fix, shared)
-        return failure._replace(secondary=getattr(error, "secondary", False))
+        shared = isinstance(error, errors.DivergedError)
+        return cls(kind, error.status, error.summary, list(error.details), error.fix, shared)
 
     def error(self) -> TfglowError:
         error = getattr(errors, self.kind)(self.summary, *self.details, fix=self.fix)
-        error.status, error.shared, error.secondary = self.status, self.shared, self.secondary
+        error.status, error.failure = self.status, self
         return error
 
 
@@ -70,6 +73,8 @@ def _at_most(count: int, lines: Sequence[str], things: str) -> list[str]:
 def merge_failures(failures: Mapping[int, Failure], hosts: Mapping[int, str], size: int) -> Failure:
     """Return one failure for all. It names the ranks, unless all of them failed in the same way."""
     first = failures[min(failures)]
+    if not (first.at_fault or first.shared or first.secondary):
+        first = first._replace(at_fault=sorted(failures))
     texts = {rank: (failure.summary, tuple(failure.details)) for rank, failure in failures.items()}
     groups = ranks_by_value(sorted(texts.items()))
     if first.shared or (len(groups) == 1 and len(failures) == size):

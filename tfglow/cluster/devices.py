@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tfglow.cluster.agreement import name_ranks
+from tfglow.cluster.agreement import Failure, name_ranks
 from tfglow.cluster.group import ProcessGroup
-from tfglow.errors import ClusterError, UsageError
+from tfglow.errors import ClusterError, TfglowError, UsageError
 from tfglow.system import host
 from tfglow.system.host import GIB, Gpu, GpuSurvey
 
@@ -121,9 +121,7 @@ def assign(surveys: Sequence[GpuSurvey], hosts: Mapping[int, str]) -> list[Gpu |
     return [next(gpu for gpu in seen if owners.get(gpu.uuid) == rank) for rank, seen in enumerate(visible)]
 
 
-def _too_few(
-    left_out: Sequence[int], surveys: Sequence[GpuSurvey], hosts: Mapping[int, str]
-) -> ClusterError | UsageError:
+def _too_few(left_out: Sequence[int], surveys: Sequence[GpuSurvey], hosts: Mapping[int, str]) -> TfglowError:
     summary = f"there are more ranks than GPUs: none is left for {name_ranks(left_out, hosts)}"
     lines = []
     for name in dict.fromkeys(hosts[rank] for rank in left_out):
@@ -132,7 +130,8 @@ def _too_few(
         lines.append(f"{name} has {len(ranks)} ranks, and they see {', '.join(there.values()) or 'no GPU'}")
     faults = [f"on {hosts[rank]}, {fault}" for rank in left_out for fault in surveys[rank].faults]
     if faults:
-        return ClusterError(summary, *lines, *dict.fromkeys(faults), fix=FIX_GPU)
+        error = ClusterError(summary, *lines, *dict.fromkeys(faults), fix=FIX_GPU)
+        return Failure.of(error)._replace(at_fault=left_out).error()
     return UsageError(summary, *lines, fix=f"Start one rank for each GPU. {USE_THE_CPU}")
 
 

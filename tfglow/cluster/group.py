@@ -1,10 +1,9 @@
 """The ranks of a job, and the small messages between them. One process alone needs no MPI."""
 
 import secrets
-import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +19,7 @@ from tfglow.cluster.agreement import (
     ranks_by_value,
 )
 from tfglow.cluster.watchdog.client import WatchdogClient
-from tfglow.errors import EXIT_CLUSTER_FAULT, TfglowError
+from tfglow.errors import ClusterError, TfglowError
 from tfglow.system import host
 from tfglow.system.communicator import Communicator, Phase
 
@@ -46,7 +45,7 @@ class ProcessGroup(Communicator):
         self.comm, self.watch, self.verbose = comm, watch, verbose
         self.rank: int = 0 if comm is None else comm.rank
         self.size: int = 1 if comm is None else comm.size
-        me = Member(socket.gethostname(), host.identity(), host.allowed_cores(), network.interfaces())
+        me = Member(mpi.host_name(), host.identity(), host.allowed_cores(), network.interfaces())
         self.members = self.allgather(me)
         self.hosts = {rank: member.host for rank, member in enumerate(self.members)}
         self.local_ranks = [r for r, other in enumerate(self.members) if other[:2] == me[:2]]
@@ -100,11 +99,20 @@ class ProcessGroup(Communicator):
 
     def require_same(self, what: str, value: Any) -> None:
         """Raise ClusterError on all ranks unless they hold the same value."""
-        lines = describe_values(self.allgather(value), self.hosts)
+        values = self.allgather(value)
+        lines = describe_values(values, self.hosts)
         if lines:
-            fix = f"Run `tfglow doctor` on these hosts. {RESUME}"
             summary = f"the ranks differ in their {what.removeprefix('the ')}"
-            raise Failure("ClusterError", EXIT_CLUSTER_FAULT, summary, lines, fix, shared=True).error()
+            error = ClusterError(summary, *lines, fix=f"Run `tfglow doctor` on these hosts. {RESUME}")
+            groups = ranks_by_value(enumerate(map(repr, values))).values()
+            largest = max(map(len, groups))
+            outvoted = [rank for ranks in groups if len(ranks) < largest for rank in ranks]
+            raise Failure.of(error)._replace(shared=True, at_fault=outvoted).error()
+
+    def wrong_ranks(self, ranks: Sequence[int], summary: str, *details: str, fix: str = "") -> TfglowError:
+        """Return the error that all ranks raise when these compute wrongly. A restart avoids their hosts."""
+        failure = Failure.of(ClusterError(summary, *details, fix=fix))
+        return failure._replace(shared=True, at_fault=[int(rank) for rank in ranks], proven=True).error()
 
     def require_agreement(self, topics: Topics) -> None:
         """Raise on all ranks unless they hold the same values, by topic. The error names each difference."""

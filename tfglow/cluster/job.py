@@ -11,11 +11,11 @@ from types import TracebackType
 from typing import NoReturn, Self
 
 from tfglow import __version__
-from tfglow.cluster import defaults, mpi, network
+from tfglow.cluster import defaults, launcher, mpi, network
 from tfglow.cluster.agreement import Failure, Topics
 from tfglow.cluster.group import RENAME_HOSTS, UNBIND_RANKS
 from tfglow.cluster.watchdog.client import WatchdogClient
-from tfglow.cluster.watchdog.protocol import STARTING_MPI, launch_marker
+from tfglow.cluster.watchdog.protocol import STARTING_MPI
 from tfglow.cluster.world import World
 from tfglow.errors import EXIT_CLUSTER_FAULT, EXIT_INTERRUPTED, TfglowError
 from tfglow.system import host
@@ -51,7 +51,7 @@ class Job:
 
     def __enter__(self) -> Self:
         self.watch = WatchdogClient(self.placement, *self._timeouts, self._report_dir)
-        _tell_launch("started")
+        launcher.report("started", mpi.host_name())
         return self
 
     def foresee(self, check: Callable[[], object]) -> None:
@@ -105,6 +105,8 @@ class Job:
         if not self.placement.alone:
             with suppress(KeyboardInterrupt):
                 self.watch.fail(failure)
+        elif failure.status == EXIT_CLUSTER_FAULT:
+            launcher.report_blame(launcher.Blame([mpi.host_name()], failure.summary))
         self.watch.close()
         _exit_alone(failure)
 
@@ -114,7 +116,7 @@ class Job:
             if self._world is not None:
                 self._world.leave(self.status)
             self.watch.close()
-            _tell_launch(f"ended {self.status}")
+            launcher.report("ended", self.status)
             os._exit(self.status)  # Python's own exit waits for threads, and for Horovod's handler
 
 
@@ -147,7 +149,7 @@ def _exit_alone(failure: Failure) -> NoReturn:
     with suppress(OSError):
         text = "interrupted" if failure.status == EXIT_INTERRUPTED else failure.error().report()
         print(failure.traceback + text, file=sys.stderr, flush=True)
-    _tell_launch(f"ended {failure.status}")
+    launcher.report("ended", failure.status)
     os._exit(failure.status)
 
 
@@ -155,10 +157,3 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
-
-
-def _tell_launch(event: str) -> None:
-    marker = launch_marker(event)
-    if marker:
-        with suppress(OSError):
-            os.write(2, f"{marker}\n".encode())

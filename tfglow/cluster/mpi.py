@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import re
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,6 +62,13 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     if "PMIX_RANK" in env and not tasks:
         return placed(PMIX, "PMIX_RANK", 0, 0)
     return Placement()
+
+
+def host_name() -> str:
+    """Return this host's name. Under srun it is the node's, which Slurm's commands take."""
+    if find_placement().launcher == SRUN:
+        return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    return socket.gethostname()
 
 
 def launcher_process(placement: Placement) -> psutil.Process | None:

@@ -1,13 +1,20 @@
-"""The command line and environment with which `tfglow launch` starts the user's mpiexec."""
+"""The user's mpiexec: its command line and environment, and ending it with all that it has started."""
 
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
 
 from tfglow.cluster import defaults, network
+from tfglow.cluster.mpi import find_placement, is_alive
+from tfglow.cluster.watchdog.protocol import signal_when_parent_dies
 from tfglow.errors import ClusterError, UsageError
 from tfglow.system import host
 
@@ -21,6 +28,8 @@ FORWARDED_PREFIXES = (
     "TF_CPP_", "TF_CUDNN_", "TF_ENABLE_", "TF_FORCE_", "TF_GPU_", "TF_NUM_", "TF_XLA_",
 )  # fmt: skip
 SCHEDULER_JOBS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+SECONDS_TO_TERMINATE = 3.0
+CommandFor = Callable[[Mapping[str, int]], Sequence[str]]  # mpiexec's words for these hosts and their ranks
 
 
 class Mpiexec(NamedTuple):
@@ -116,3 +125,53 @@ def _gpus_are_this_hosts(env: Mapping[str, str]) -> bool:
         return False
     has_uuids = re.search("GPU-|MIG-", env.get("CUDA_VISIBLE_DEVICES", ""))
     return bool(has_uuids) or any(name in env for name in SCHEDULER_JOBS)
+
+
+class Running(subprocess.Popen[bytes]):
+    """An mpiexec in a session of its own: on a Ctrl-C from the terminal it would kill the ranks unsaved."""
+
+    def __init__(self, words: Sequence[str], env: Mapping[str, str], **streams: Any) -> None:
+        super().__init__(
+            words, env=env, stdin=subprocess.DEVNULL, start_new_session=True,
+            preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM), **streams,
+        )  # fmt: skip
+        self._process = psutil.Process(self.pid)
+        self._descendants: set[psutil.Process] = set()
+
+    def remember_descendants(self) -> None:
+        """Note its processes, some of which have sessions of their own, while it still links them to us."""
+        with suppress(psutil.Error):
+            self._descendants = self._descendants | set(self._process.children(recursive=True))
+
+    def is_frozen(self) -> bool:
+        """Return whether it is stopped, with no child left that could continue it."""
+        with suppress(psutil.Error):
+            if self._process.status() == psutil.STATUS_STOPPED:
+                return not any(map(is_alive, self._process.children()))
+        return False
+
+    def end(self, seconds: float) -> None:
+        """End it and all its processes on this host. Ranks and their watchdogs get `seconds` to go."""
+        self.remember_descendants()
+        if self.poll() is None:
+            self.terminate()
+            self.send_signal(signal.SIGCONT)
+            with suppress(subprocess.TimeoutExpired):
+                self.wait(min(seconds, SECONDS_TO_TERMINATE))
+            self.kill()
+            self.wait()
+        left = set(self._descendants)
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self.pid:
+                    left.add(psutil.Process(pid))
+        for process in left:
+            with suppress(psutil.Error):
+                if not find_placement(process.environ()).launcher:
+                    process.terminate()  # such as an ssh to a lost host, which waits for TCP to give up
+        deadline = time.monotonic() + seconds
+        while any(map(is_alive, left)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()

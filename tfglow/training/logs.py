@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -70,6 +70,7 @@ class Logs:
         self._texts: dict[str, JsonLines] = {}
         self._events: EventWriter | None = None
         self._validation_curves = VALIDATION_CURVES
+        self.may_write: Callable[[], bool] = lambda: True  # false once another job has taken the folder
 
     def open(self, logdir: Path, step: int, header: Record, has_classifier: bool) -> None:
         """Go on from `step`. `header` is the first line of train.txt and test.txt."""
@@ -102,6 +103,8 @@ class Logs:
     def samples(
         self, step: int, epoch: int | str, grids: Sequence[np.ndarray], temperatures: Sequence[float]
     ) -> None:
+        if not self.may_write():
+            return
         if self._logdir:
             with warn_on_failure(f"write samples in {self._logdir}"):
                 for index, grid in enumerate(grids):
@@ -112,7 +115,7 @@ class Logs:
 
     def preview(self, record: Record, grid: np.ndarray | None) -> Path | None:
         """Log a preview's figure, and return the file of its grid, if that was written."""
-        if self._logdir is None:
+        if self._logdir is None or not self.may_write():
             return None
         with warn_on_failure(f"write a preview in {self._logdir}"):
             if PREVIEWS not in self._texts:
@@ -132,6 +135,8 @@ class Logs:
                     sync(log.path)
 
     def _add(self, name: str, record: Record, curves: Mapping[str, str]) -> None:
+        if not self.may_write():
+            return
         text = self._texts.get(name)
         if text:
             if record["step"] <= text.last_step:  # an earlier job has logged it

@@ -15,6 +15,7 @@ from tfglow.checkpoints.lock import FolderLock
 from tfglow.checkpoints.reading import read_model_manifest
 from tfglow.checkpoints.saver import Saver
 from tfglow.checkpoints.store import BEST, Found, Store, step_name
+from tfglow.cluster.launcher import planned_ranks
 from tfglow.config.config_files import RUN_CONFIG
 from tfglow.config.resolver import Origin
 from tfglow.config.schedule import Schedule
@@ -34,7 +35,7 @@ class Run:
     """Every rank has one, made by `open`. Only rank 0 touches the folder: the others' calls do nothing."""
 
     def __init__(self, settings: Settings, comm: Communicator, origins: Mapping[str, Origin]) -> None:
-        self.schedule = Schedule.plan(settings, comm.size)
+        self.schedule = Schedule.plan(settings, planned_ranks(comm.size))
         self.resumed: Snapshot | None = None
         self.initial_weights: Arrays | None = None  # from --restore_path, for a new run
         self.source, self.probe = "", dict[str, Any]()  # where the stored weights are from, and their probe
@@ -102,11 +103,12 @@ class Run:
 
     def diverged(self) -> Path | None:
         """Make the last good checkpoint the one that a rerun starts from, and return it."""
-        if not self._saver:
+        if not (self._saver and self._lock):
             return None
         with suppress(DivergedError):  # the caller is about to say the same, and knows more
             self.wait()
         with os_errors(CheckpointError, "write in", self._store.folder):
+            self._lock.verify()
             return self._store.roll_back()
 
     def close(self) -> None:
@@ -142,6 +144,7 @@ class Run:
             job = {"started": started, "step": step, "ranks": self._comm.size, "changed": changed}
             write_config(logdir, settings, self._origins, self.schedule, data_fingerprint, [*jobs, job])
         header = settings.to_json() | {"train_its": self.schedule.steps_per_epoch}
+        self.logs.may_write = lock.is_held
         self.logs.open(logdir, step, header, settings.weight_y > 0)
         keep, timeout = settings.keep_checkpoints, settings.hang_timeout
         self._saver = Saver(store, lock, self.logs.sync, found, keep, timeout)

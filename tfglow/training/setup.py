@@ -6,6 +6,7 @@ from pathlib import Path
 from tfglow.checkpoints.checkpoint import MAX_JSON_BYTES, names_fit
 from tfglow.checkpoints.reading import read_model_manifest
 from tfglow.cluster import Job, World
+from tfglow.cluster.launcher import planned_ranks
 from tfglow.config.flags import as_command_line, ignored_flags
 from tfglow.config.own_code import OwnCode
 from tfglow.config.presets import AUTO
@@ -72,7 +73,7 @@ def open_job(
     own: Shape | None = None
     if is_auto:
         on_gpu = world.choose_device(settings.device).gpu is not None
-        devices = Devices(world.size, min(world.allgather(world.cores)), on_gpu)
+        devices = Devices(planned_ranks(world.size), min(world.allgather(world.cores)), on_gpu)
         has_size = settings.image_size and resolved.origins["image_size"] is not Origin.PROBLEM
         if "crop" in settings.augment or not (has_size and settings.channels):
             own = arrays.train.images.shape[1:] if arrays.train else own_shape(settings, world)
@@ -139,7 +140,7 @@ def _with_a_steady_step(resolved: Resolved, world: World) -> Resolved:
     If that moment fades faster than the momentum which it divides, a step has no bound.
     """
     settings = resolved.settings
-    schedule = Schedule.plan(settings, world.size)
+    schedule = Schedule.plan(settings, planned_ranks(world.size))
     least_beta2 = settings.least_beta2
     if resolved.origins["polyak_epochs"] is not Origin.DEFAULT or schedule.beta2(settings) >= least_beta2:
         return resolved

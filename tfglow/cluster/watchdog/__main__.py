@@ -12,18 +12,14 @@ from typing import Any, NoReturn
 
 import psutil
 
+from tfglow.cluster import launcher
 from tfglow.cluster.watchdog.channel import LONGEST_LINE
-from tfglow.cluster.watchdog.coordinator import Coordinator, show
+from tfglow.cluster.watchdog.coordinator import Coordinator, show, try_in_thread
 from tfglow.cluster.watchdog.diagnosis import describe_stop
 from tfglow.cluster.watchdog.hold import LauncherHold
-from tfglow.cluster.watchdog.monitor import RankMonitor
+from tfglow.cluster.watchdog.monitor import MIN_HANG_TIMEOUT, RankMonitor
 from tfglow.cluster.watchdog.process import release_launcher, until
-from tfglow.cluster.watchdog.protocol import (
-    LAUNCH_TOKEN,
-    WatchdogConfig,
-    launch_marker,
-    signal_when_parent_dies,
-)
+from tfglow.cluster.watchdog.protocol import WatchdogConfig, signal_when_parent_dies
 
 POLL_SECONDS = 0.25
 LONGEST_POLL = 1.0  # a longer one means that this process was suspended
@@ -39,8 +35,8 @@ class Watchdog:
         self._coordinator = Coordinator(config, self._monitor)
         self._alarm, self._tasks = asyncio.Event(), asyncio.TaskGroup()
         # `tfglow launch` asks the ranks to save by itself, and ends mpiexec only to abort them.
-        launcher = None if LAUNCH_TOKEN in os.environ else self._monitor.launcher
-        self._hold = LauncherHold(launcher, tells_the_user=config.rank == 0)
+        mpiexec = None if launcher.briefing().token else self._monitor.launcher
+        self._hold = LauncherHold(mpiexec, tells_the_user=config.rank == 0)
         self._monitor.process.on_signal = self._on_signal
         asyncio.get_running_loop().add_reader(config.signal_pipe, self._read_signals)  # a poll could be late
 
@@ -56,12 +52,12 @@ class Watchdog:
         coordinator, monitor = self._coordinator, self._monitor
         await coordinator.channel.listen_on_host()
         async with self._tasks:
-            for task in (self._listen_to_rank, self._poll, self._handle_alarms):
+            for task in (self._listen_to_rank, self._poll, self._handle_alarms, self._show_life):
                 self._tasks.create_task(task())
             self._tasks.create_task(coordinator.find_unreachable_hosts())
             status, reason = await coordinator.outcome
             self._hold.release()
-            await show(launch_marker(f"ended {status}"))
+            await try_in_thread(lambda: launcher.report("ended", status))
             self._tell_rank(exit=status, reason=reason)
             await monitor.process.ensure_exit(status)
             await asyncio.sleep(0.05)  # for the answers that are on their way out
@@ -117,6 +113,15 @@ class Watchdog:
                 self._alarm.set()
             if monitor.timer.take_notice():
                 self._tasks.create_task(self._coordinator.explain_wait())
+
+    async def _show_life(self) -> None:
+        """Keep `tfglow launch` hearing from rank 0. If all hosts are lost, no watchdog can tell it so."""
+        config = self._config
+        while config.rank == 0 and launcher.briefing().token:
+            await asyncio.to_thread(
+                launcher.report, "alive", config.host, config.hang_timeout or MIN_HANG_TIMEOUT
+            )
+            await asyncio.sleep(launcher.SECONDS_BETWEEN_BEATS)
 
     async def _handle_alarms(self) -> None:
         monitor, coordinator = self._monitor, self._coordinator

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import hashlib
 import json
+import math
 import mmap
 import os
 import queue
@@ -21,8 +22,9 @@ from typing import Any
 
 import psutil
 
+from tfglow.cluster import launcher
 from tfglow.cluster.agreement import Failure
-from tfglow.cluster.mpi import SRUN, Placement, launcher_process
+from tfglow.cluster.mpi import SRUN, Placement, host_name, launcher_process
 from tfglow.cluster.watchdog.protocol import (
     ACTIVITY_LAYOUT,
     EXIT_SIGNAL,
@@ -59,12 +61,12 @@ class WatchdogClient:
         self._stop_on(signal.SIGUSR1, signal.SIGTERM)
         self._launcher_pid = launcher_pid = _launcher_pid(placement)
         config = WatchdogConfig(
-            os.getpid(), placement.rank, placement.size, placement.local_size, launcher_pid,
+            os.getpid(), host_name(), placement.rank, placement.size, placement.local_size, launcher_pid,
             _job_key(launcher_pid), startup_timeout, hang_timeout, report_dir,
             theirs.detach(), stack_file, signal_pipe, activity_file,
         )  # fmt: skip
         self._process = _start_watchdog(config)
-        self._closed = False
+        self._closed, self._rank = False, placement.rank
         self._listener = threading.Thread(target=self._listen_to_watchdog, name="watchdog", daemon=True)
         self._listener.start()
 
@@ -90,6 +92,8 @@ class WatchdogClient:
                         os._exit(message["exit"])
                 self._ports.put(message["port"])
         self._ports.put(0)
+        if self._rank == 0:  # its watchdog's signs of life have ended, though this process may go on
+            launcher.report("alive", host_name(), math.inf)
         if not self._closed:
             os.write(2, b"warning: the watchdog has died, so this rank can no longer notice a hang\n")
 
@@ -204,8 +208,8 @@ def _nameless_file() -> int:
 
 def _launcher_pid(placement: Placement) -> int:
     """Return the process whose exit ends the job, or 0. A lone rank may outlive a Slurm step's shell."""
-    launcher = None if placement.alone and placement.launcher == SRUN else launcher_process(placement)
-    return launcher.pid if launcher else 0
+    process = None if placement.alone and placement.launcher == SRUN else launcher_process(placement)
+    return process.pid if process else 0
 
 
 def _job_key(launcher_pid: int) -> str:

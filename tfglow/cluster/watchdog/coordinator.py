@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tfglow.cluster import launcher
 from tfglow.cluster.agreement import name_ranks
 from tfglow.cluster.watchdog.channel import Channel, Message
-from tfglow.cluster.watchdog.diagnosis import Diagnosis, JobSnapshot, describe_wait, diagnose
+from tfglow.cluster.watchdog.diagnosis import Diagnosis, JobSnapshot, describe_wait, diagnose, find_blame
 from tfglow.cluster.watchdog.monitor import RankMonitor
 from tfglow.cluster.watchdog.process import until
 from tfglow.cluster.watchdog.protocol import Report, WatchdogConfig
@@ -171,6 +172,9 @@ class Coordinator:
         await self._add_stacks(reports)
         job = self._snapshot(reports)
         diagnosis = diagnose(job, self._config.local_size)
+        blame = find_blame(job, diagnosis, firewalled=bool(self._unreachable))
+        if blame:
+            await try_in_thread(lambda: launcher.report_blame(blame))
         await self._publish(diagnosis, writer=reports[min(reports)])
         lost = [at for each in self.channel.contacts if each.host in job.lost_hosts for at in each.addresses]
         order = {"end": diagnosis.status, "reason": diagnosis.message, "lost": sorted(set(lost))}
@@ -211,7 +215,7 @@ async def show(text: str) -> None:
             stream.write(f"{wipe_bar}{text}\n".encode(errors="backslashreplace"))
 
     if text:
-        await _try_in_thread(write)
+        await try_in_thread(write)
 
 
 async def write_diagnosis(folder: str, text: str) -> str:
@@ -219,14 +223,16 @@ async def write_diagnosis(folder: str, text: str) -> str:
     path = Path(folder, f"diagnosis-{time.strftime('%Y%m%d-%H%M%S')}.txt")
 
     def write() -> None:
+        if launcher.is_superseded(path.parent):
+            raise PermissionError("the run has gone on without this host")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
             stream.write(f"{text}\n")
 
-    return str(path) if folder and await _try_in_thread(write) else ""
+    return str(path) if folder and await try_in_thread(write) else ""
 
 
-async def _try_in_thread(write: Callable[[], None]) -> bool:
+async def try_in_thread(write: Callable[[], None]) -> bool:
     """Return whether `write` succeeded in time. The terminal or the storage may be the thing that hangs."""
     with suppress(OSError):  # which includes TimeoutError
         await asyncio.wait_for(asyncio.to_thread(write), SECONDS_TO_WRITE)

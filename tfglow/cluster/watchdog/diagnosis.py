@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tfglow.cluster.agreement import MAX_GROUPS, RESUME, Failure, merge_failures, name_ranks
+from tfglow.cluster.launcher import Blame
 from tfglow.cluster.watchdog.protocol import CRASH, STARTING_MPI, Report
 from tfglow.errors import EXIT_CLUSTER_FAULT, EXIT_INTERRUPTED, EXIT_STOPPED, ClusterError, TfglowError
 from tfglow.system.communicator import Phase
@@ -49,6 +50,8 @@ class Diagnosis(NamedTuple):
     status: int
     message: str
     file_text: str = ""  # for the run's folder: the message, then every rank's events and stacks
+    at_fault: Sequence[int] = ()  # as in a `Failure`
+    proven: bool = False
 
 
 class JobSnapshot:
@@ -97,7 +100,7 @@ def diagnose(job: JobSnapshot, local_size: int = 0) -> Diagnosis:
         return _failed(job, foreseen)
     if orphans:
         summary = f"the launcher of {job.name(orphans)} has gone, so the job was ended"
-        return _with_file(job, ClusterError(summary, fix=RESUME))
+        return _with_file(job, ClusterError(summary, fix=RESUME), [report.rank for report in orphans])
     if dead:
         return _died(job, min(dead, key=lambda report: (bool(report.stop_signal), report.died_at)))
     if failures:
@@ -120,9 +123,12 @@ def _failed(job: JobSnapshot, failures: Mapping[int, Failure]) -> Diagnosis:
     if failure.secondary and job.silent:
         silent = f"no answer from {name_ranks(job.silent, job.hosts)}"
         failure = failure._replace(details=[*failure.details, silent])
-    status, message, file_text = _with_file(job, failure.error())
+    found = _with_file(job, failure.error(), failure.at_fault)
     explains_itself = failure.foreseen and not failure.secondary
-    return Diagnosis(status, failure.traceback + message, "" if explains_itself else file_text)
+    file_text = "" if explains_itself else found.file_text
+    return found._replace(
+        message=failure.traceback + found.message, file_text=file_text, proven=failure.proven
+    )
 
 
 def _stopped(report: Report) -> Diagnosis:
@@ -137,7 +143,7 @@ def _stopped(report: Report) -> Diagnosis:
 def _died(job: JobSnapshot, dead: Report) -> Diagnosis:
     crash = CRASH.search(dead.stack)
     if job.size == 1 and not (crash or dead.out_of_memory):
-        return Diagnosis(EXIT_CLUSTER_FAULT, "")  # whoever killed a lone process knows it
+        return Diagnosis(EXIT_CLUSTER_FAULT, "", at_fault=[0])  # whoever killed a lone process knows it
     if dead.stop_signal and all(report.phase == Phase.EXITING.name for report in job.reports):
         return Diagnosis(EXIT_STOPPED, "")  # the launcher's SIGKILL came after the save
     how = f"was killed after {dead.stop_signal}" if dead.stop_signal else "died"
@@ -147,7 +153,8 @@ def _died(job: JobSnapshot, dead: Report) -> Diagnosis:
     if dead.phase in CONNECTING_PHASES:
         causes = job.suspects() + causes
     summary = f"{job.name([dead])} {how} while {dead.doing}"
-    return _with_file(job, ClusterError(summary, *_excerpt(dead), *_numbered(causes), fix=RESUME))
+    error = ClusterError(summary, *_excerpt(dead), *_numbered(causes), fix=RESUME)
+    return _with_file(job, error, [] if dead.stop_signal else [dead.rank])
 
 
 def _causes_of_death(report: Report, crashed: bool) -> list[str]:
@@ -164,16 +171,19 @@ def _causes_of_death(report: Report, crashed: bool) -> list[str]:
 
 def _hung(job: JobSnapshot, local_size: int) -> Diagnosis:
     late = next((report for report in job.stuck if report.overdue), job.me)
-    summary, causes = _blame(job, local_size)
+    summary, causes = _explain_hang(job, local_size)
     waiting = "only waiting" if job.stuck or (job.silent and job.joined) else "waiting"
     details = _grouped(job, job.stuck, "stuck") + _grouped(job, job.waiting, waiting)
     for report in job.stuck[:2] or job.waiting[:1]:
         details += _excerpt(report)
     fix = f"The deadline was {late.limit:.0f} s ({late.flag}). Raise it if the job was only slow."
-    return _with_file(job, ClusterError(summary, *details, *_numbered(causes), fix=fix))
+    frozen = [report.rank for report in job.stuck if report.state == "stopped"]
+    silent = job.silent if job.joined else []
+    at_fault = frozen or silent or [report.rank for report in job.stuck]
+    return _with_file(job, ClusterError(summary, *details, *_numbered(causes), fix=fix), at_fault)
 
 
-def _blame(job: JobSnapshot, local_size: int) -> tuple[str, list[str]]:
+def _explain_hang(job: JobSnapshot, local_size: int) -> tuple[str, list[str]]:
     """Return the summary of a hang, and its likely causes."""
     me = job.me
     frozen = [report for report in job.stuck if report.state == "stopped"]
@@ -243,7 +253,7 @@ def _numbered(causes: Sequence[str]) -> list[str]:
     return ["likely causes:", *(f"  {place}. {cause}" for place, cause in enumerate(causes, 1))]
 
 
-def _with_file(job: JobSnapshot, error: TfglowError) -> Diagnosis:
+def _with_file(job: JobSnapshot, error: TfglowError, at_fault: Sequence[int]) -> Diagnosis:
     warned = [report for report in job.reports if report.nccl_warning][:MAX_GROUPS]
     words = [f"NCCL's last warning on {job.name([report])}: {report.nccl_warning}" for report in warned]
     error = Failure.of(error)._replace(details=[*words, *error.details]).error()
@@ -251,7 +261,26 @@ def _with_file(job: JobSnapshot, error: TfglowError) -> Diagnosis:
     for report in job.reports:
         title = f"--- {job.name([report])}, process {report.pid}, {report.state}, {report.doing}"
         sections.append("\n".join([title, *report.events, "", report.stack.strip() or "(no stack)"]))
-    return Diagnosis(error.status, error.report(), "\n\n".join(sections))
+    return Diagnosis(error.status, error.report(), "\n\n".join(sections), at_fault)
+
+
+def find_blame(job: JobSnapshot, diagnosis: Diagnosis, firewalled: bool = False) -> Blame | None:
+    """Return the hosts that a restart would do well to avoid, if the fault lies with some and not all."""
+    summary = re.search(r"^error: (.*)", diagnosis.message, re.MULTILINE)
+    cause = summary[1] if summary else "a rank was killed"
+    hosts = {job.hosts[rank] for rank in diagnosis.at_fault}
+    if diagnosis.proven:
+        return Blame(sorted(hosts), cause, proven=True)
+    if firewalled:  # then silence says nothing of a host
+        hosts -= set(job.lost_hosts)
+    elif len(job.silent) > len(job.reports) and job.lost_hosts:
+        return None  # more likely, this side is the one that is cut off
+    elif job.lost_hosts:
+        hosts, cause = set(job.lost_hosts), "it stopped answering"  # which brings about the other failures
+    is_everywhere = len(hosts) > 1 and hosts == set(job.hosts.values())
+    if diagnosis.status != EXIT_CLUSTER_FAULT or not hosts or is_everywhere:
+        return None
+    return Blame(sorted(hosts), cause)
 
 
 def describe_wait(job: JobSnapshot) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import mmap
 import signal
-import socket
 import time
 from collections import deque
 from contextlib import suppress
@@ -115,7 +114,7 @@ class RankMonitor:
     def __init__(self, config: WatchdogConfig) -> None:
         self.timer = ProgressTimer(config)
         self.process = RankProcess(config.pid, config.stack_file, config.signal_pipe)
-        self.facts = Report(config.rank, socket.gethostname(), config.pid)
+        self.facts = Report(config.rank, config.host, config.pid)
         self.final_status: int | None = None  # once every rank's work is done
         self._has_launcher, self.launcher = bool(config.launcher_pid), None
         with suppress(psutil.NoSuchProcess):

@@ -1,7 +1,6 @@
-"""What a rank, its watchdog, the other watchdogs and `tfglow launch` share."""
+"""What a rank, its watchdog and the other watchdogs share."""
 
 import ctypes
-import os
 import re
 import signal
 import struct
@@ -21,7 +20,6 @@ STACK_SIGNAL = signal.SIGUSR2
 # Its handler is C's _exit, which takes the signal's number for a status. That works whoever holds the GIL.
 EXIT_SIGNAL = signal.Signals(EXIT_CLUSTER_FAULT)
 CRASH = re.compile(r"Fatal Python error: (.*)")  # as faulthandler writes it
-LAUNCH_TOKEN = "TFGLOW_LAUNCH_TOKEN"
 STARTING_MPI = "starting MPI"
 ACTIVITY_LAYOUT = struct.Struct("qb?qdd256p")
 PHASES = (None, *Phase)
@@ -33,6 +31,7 @@ class WatchdogConfig:
     """What a watchdog is started with. The rank may change its timeouts and its folder later."""
 
     pid: int
+    host: str
     rank: int
     size: int
     local_size: int
@@ -97,12 +96,6 @@ class Report:
         if self.step:
             notes.append(f"after step {self.step}")
         return f"{text} ({', '.join(notes)})" if notes else text
-
-
-def launch_marker(event: str) -> str:
-    """Return a line that `tfglow launch` takes out of the ranks' output, or "" under another launcher."""
-    token = os.environ.get(LAUNCH_TOKEN)
-    return f"{token} {event}" if token else ""
 
 
 def signal_when_parent_dies(number: int) -> None:
