@@ -2,11 +2,9 @@
 
 import argparse
 import json
-import os
 import platform
-import socket
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tfglow.cluster import Job, World, defaults, devices, network
@@ -16,7 +14,6 @@ from tfglow.cluster.mpi import Placement
 from tfglow.cluster.watchdog.protocol import MAX_TIMEOUT
 from tfglow.errors import EXIT_CLUSTER_FAULT, TfglowError
 from tfglow.ranges import check_number
-from tfglow.system import host
 from tfglow.system.communicator import Phase
 from tfglow.tools.doctor import hardware, ranks, software
 from tfglow.tools.doctor.findings import FAIL, PASS, UNKNOWN, Finding, attempt, failure_of
@@ -91,8 +88,10 @@ def run(args: argparse.Namespace) -> None:
                 found = attempt(name, check, 0.9 * seconds)
             mine += found
             checklist.add(found)
+        world = job.join(agree={"settings": {"device": args.device}})
+        checklist.add_from_all(world, [*mine, *ranks.check_hosts(world), *ranks.check_binding(world)])
         if not job.placement.alone:
-            _check_together(job, checklist, mine, args.device)
+            _check_together(job, world, checklist, args.device)
         checklist.finish()
         job.status = EXIT_CLUSTER_FAULT if checklist.failed else 0
 
@@ -100,11 +99,7 @@ def run(args: argparse.Namespace) -> None:
 def _own_checks(
     placement: Placement, seconds: float, device: str
 ) -> dict[str, Callable[[], Iterable[Finding]]]:
-    def visible() -> Sequence[host.Gpu]:
-        return [] if device == "cpu" else host.survey_gpus().visible
-
     installed = ", ".join(f"{name} {version}" for name, version in versions().items())
-    cores = f"{host.usable_cores()} of this host's {os.cpu_count()} cores may be used"
     remote, settings = placement.may_span_hosts, defaults.users_settings()
     checks: dict[str, Callable[[], Iterable[Finding]]] = {
         "versions": lambda: [Finding("versions", PASS, installed)],
@@ -121,19 +116,15 @@ def _own_checks(
     needs_ranks = Finding("allreduce", UNKNOWN, "there is only one rank", "tfglow launch -n 2 -- doctor")
     return checks | {
         "launcher": lambda: software.check_launcher(placement, seconds / 2),
-        "hosts": lambda: [Finding("hosts", PASS, f"rank 0 on {socket.gethostname()}")],
-        "core binding": lambda: [Finding("core binding", PASS, cores)],
-        "CUDA": lambda: hardware.check_cuda(visible(), 0.8 * seconds),
-        "Horovod": lambda: software.check_horovod(bool(visible()), 0.8 * seconds),
+        "CUDA": lambda: hardware.check_cuda(device, 0.8 * seconds),
+        "Horovod": lambda: software.check_horovod(device, 0.8 * seconds),
         "allreduce": lambda: [needs_ranks],
     }
 
 
-def _check_together(job: Job, checklist: Checklist, mine: list[Finding], device: str) -> None:
-    world = job.join(agree={"settings": {"device": device}})
+def _check_together(job: Job, world: World, checklist: Checklist, device: str) -> None:
     started = f"{job.placement.launcher} started {world.size} ranks of {job.library}"
     checklist.add([Finding("launcher", PASS, started)])
-    checklist.add_from_all(world, [*mine, *ranks.check_hosts(world), *ranks.check_binding(world)])
     checklist.add_from_all(world, ranks.check_reach(world))
     log = ranks.start_nccl_log()
     findings = _check_collectives(world, device, log)

@@ -47,8 +47,9 @@ def check_gpus(root: Path = Path("/"), device: str = "auto") -> Iterator[Finding
         yield Finding("GPUs", PASS, "none; training will use the CPU")
 
 
-def check_cuda(visible: Sequence[host.Gpu], seconds: float) -> Iterator[Finding]:
+def check_cuda(device: str, seconds: float) -> Iterator[Finding]:
     """Check that TensorFlow can compute on the GPU that training would take. For a process alone."""
+    visible = [] if device == "cpu" else host.survey_gpus().visible
     if not visible:
         return
     error = cuda.why_unusable(visible[0], seconds)

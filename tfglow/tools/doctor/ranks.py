@@ -39,7 +39,7 @@ def check_binding(world: World) -> Iterator[Finding]:
         detail = f"{world.local_size} ranks share {cores} cores"
         yield Finding("core binding", WARN, detail, "Start fewer ranks on this host, or ask for more cores.")
     else:
-        yield Finding("core binding", PASS, f"{world.cores} of {cores} cores for each rank")
+        yield Finding("core binding", PASS, f"{world.cores} of {os.cpu_count()} cores for each rank")
 
 
 def check_reach(world: World) -> list[Finding]:

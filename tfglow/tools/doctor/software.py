@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -51,7 +50,7 @@ def check_launcher(placement: mpi.Placement, seconds: float) -> Iterator[Finding
         yield Finding("launcher", PASS, f"{found}, with the library {library}")
 
 
-def check_horovod(has_gpu: bool, seconds: float) -> Iterator[Finding]:
+def check_horovod(device: str, seconds: float) -> Iterator[Finding]:
     """Check that Horovod loads. For a process alone, since ranks load it themselves."""
     found = load_in_child("horovod", seconds)
     if "horovod" not in versions():
@@ -59,7 +58,7 @@ def check_horovod(has_gpu: bool, seconds: float) -> Iterator[Finding]:
     elif found.problem:
         yield Finding("Horovod", FAIL, f"cannot be used: {' '.join(found.problem.split())}", INSTALL)
     else:
-        yield judge_horovod(found.has_nccl, has_gpu)
+        yield judge_horovod(found.has_nccl, device != "cpu" and bool(host.survey_gpus().visible))
 
 
 def judge_horovod(has_nccl: bool, has_gpu: bool) -> Finding:
@@ -95,9 +94,7 @@ def check_display_ports() -> Iterator[Finding]:
     listening = (each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN)
     held = {each.laddr.port: each.pid for each in listening if each.laddr.port in DISPLAY_PORTS}
     for port, pid in sorted(held.items()):
-        holder = "another user's process"
-        with suppress(psutil.Error):
-            holder = f"{psutil.Process(pid).name()} (process {pid})" if pid else holder
+        holder = f"process {pid}" if pid else "another user's process"
         detail = f"port {port} is held by {holder}; a plain mpiexec can take it for an X display, and hang"
         fix = "export HWLOC_COMPONENTS=-gl, or use `tfglow launch`, or move it (tensorboard --port 8008)."
         yield Finding("display ports", WARN, detail, fix)
