@@ -48,7 +48,11 @@ def find_prefix(path: Path) -> Path | None:
 
 def read_model(prefix: Path, ema: bool, on_progress: OnProgress) -> StoredModel:
     weights, step = read_weights(prefix, ema, on_progress)
-    settings, schedule = _read_settings(prefix.parent, weights)
+    path = _settings_path(prefix.parent)
+    with settings_file(path) as warn:
+        settings, train_its = _parse_settings(path, warn)
+        settings = _complete(settings, weights)
+        schedule = _schedule(settings, train_its)
     if ema and schedule.beta2(settings) ** step > 0.01:
         tell(
             f"warning: after {step} steps, the EMA in {prefix} still holds much of the random "
@@ -132,30 +136,21 @@ def _read_start(path: Path) -> str:
 
 def stated_settings(folder: Path) -> Settings | None:
     """Return the settings as the file beside a checkpoint gives them, or None if there is no usable one."""
-    with suppress(UsageError):  # `--restore_path` can do without, given the flags
-        path = _settings_path(folder)
-        if path:
-            return _parse_settings(path, lambda text: None)[0]
+    with suppress(CheckpointError, UsageError):  # `--restore_path` can do without, given the flags
+        return _parse_settings(_settings_path(folder), lambda text: None)[0]
     return None
 
 
-def _settings_path(folder: Path) -> Path | None:
-    return next((folder / name for name in SETTINGS_FILES if (folder / name).is_file()), None)
-
-
-def _read_settings(folder: Path, weights: Arrays) -> tuple[Settings, Schedule]:
-    path = _settings_path(folder)
-    if path is None:
-        raise CheckpointError(
-            f"the 2018 checkpoint in {folder} has no settings beside it",
-            f"looked for {', '.join(SETTINGS_FILES)}",
-            fix="Copy that run's train.txt there, or write its flags in hps.json, as in "
-            '{"problem": "celeba", "image_size": 256, "n_levels": 6, "n_bits_x": 5, "learntop": true}.',
-        )
-    with settings_file(path) as warn:
-        settings, train_its = _parse_settings(path, warn)
-        settings = _complete(settings, weights)
-        return settings, _schedule(settings, train_its)
+def _settings_path(folder: Path) -> Path:
+    for name in SETTINGS_FILES:
+        if (folder / name).is_file():
+            return folder / name
+    raise CheckpointError(
+        f"the 2018 checkpoint in {folder} has no settings beside it",
+        f"looked for {', '.join(SETTINGS_FILES)}",
+        fix="Copy that run's train.txt there, or write its flags in hps.json, as in "
+        '{"problem": "celeba", "image_size": 256, "n_levels": 6, "n_bits_x": 5, "learntop": true}.',
+    )
 
 
 def _parse_settings(path: Path, warn: Callable[[str], None]) -> tuple[Settings, Any]:

@@ -158,10 +158,6 @@ def _prefix(path: Path) -> Path:
             f"the run in {path} has no checkpoint yet",
             fix="Wait for its first one; --checkpoint_minutes and --checkpoint_steps say when it comes.",
         )
-    if (path / "saved_model.pb").exists() or path.suffix == ".pb":
-        raise CheckpointError(
-            f"{path} is a TensorFlow graph, from which tfglow cannot read a model", fix=KINDS
-        )
     names = sorted(file.name for file in path.iterdir()) if path.is_dir() else []
     held = f"it holds {short_list(names)}" if names else ""
     raise CheckpointError(f"{path} is not a model", held, fix=KINDS)
