@@ -119,7 +119,6 @@ def test_overwrite_replaces_only_what_it_writes(model, here):
         ("interpolate 0.png 0.png 0.png --label 1 --label 2 --out a.png", "2 classes for 3 pictures"),
         ("manipulate 0.png --attributes a.npz --set smile --out a.png", "NAME=STRENGTH"),
         ("attributes --with 0.png --out a.npz", "Add --without"),
-        ("attributes --labels --column c --out a.npz", "--column goes with --table"),
         ("score 0.png --out a.csv --histogram a.txt", "cannot hold the chart"),
     ],
 )
@@ -143,6 +142,7 @@ def test_mistakes_are_explained_and_write_nothing(words, message, model, here):
         ("decode z.npy --any_model --out a.png", "--any_model"),
         ("attributes --with 0.png --without 1.png --split validation --out a.npz", "--split"),
         ("attributes --labels --split validation --fit pad -n 999 --out a.npz", "--fit -n"),
+        ("attributes --labels -n 40 --without 1.png --column c --out a.npz", "--without --column"),
     ],
 )
 def test_a_flag_without_effect_is_named(words, flags, model, here, capsys):

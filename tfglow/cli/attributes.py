@@ -25,7 +25,8 @@ from tfglow.system.progress import tell, warn_unused
 BELONGS_TO = {
     **dict.fromkeys(("without", "name"), ("with",)),
     **dict.fromkeys(("pictures", "column"), ("table",)),
-    **dict.fromkeys(("problem", "data_dir", "category", "n", "n_y"), ("labels", "attr")),
+    **dict.fromkeys(("problem", "data_dir", "category", "split", "n", "n_y"), ("labels", "attr")),
+    "fit": ("with", "table"),
 }
 
 Source = tuple[Sequence[str], LabelledBatches]  # the attributes' names, and the images that have them
@@ -57,7 +58,7 @@ def run(args: options.Args) -> None:
     check_output_file(args.out, args.overwrite)
     glow = options.load_model(args)
     label = attribute_class(glow, options.chosen_label(args.label, glow))
-    read = _from_table if args.table else _from_folders if args.without else _from_dataset
+    read = _from_table if args.table else _from_folders if getattr(args, "with") else _from_dataset
     names, batches = read(args, glow)
     if args.only:
         columns = list(dict.fromkeys(index_of(name, names) for name in args.only))
@@ -73,17 +74,12 @@ def run(args: options.Args) -> None:
 
 
 def _check_flags(args: options.Args) -> None:
+    given = vars(args) | {"fit": args.fit != "crop"}
     for flag, owners in BELONGS_TO.items():
-        if getattr(args, flag) and not any(getattr(args, owner) for owner in owners):
-            goes_with = " or ".join(f"--{owner}" for owner in owners)
-            raise UsageError(f"--{flag} goes with {goes_with}", fix="Leave it out, or use that source.")
-    if getattr(args, "with") and not args.without:
+        if given[flag] and not any(given[owner] for owner in owners):
+            warn_unused(f"--{flag}", f"it goes with --{' or --'.join(owners)}")
+    if given["with"] and not args.without:
         raise UsageError("--with needs pictures to compare with", fix="Add --without FOLDER.")
-    reads_dataset = args.labels or args.attr
-    if args.split and not reads_dataset:
-        warn_unused("--split", "it goes with --labels or --attr")
-    if args.fit != "crop" and reads_dataset:
-        warn_unused("--fit", "it goes with --with or --table")
 
 
 def _from_folders(args: options.Args, glow: LoadedGlow) -> Source:
@@ -92,7 +88,7 @@ def _from_folders(args: options.Args, glow: LoadedGlow) -> Source:
     files = PictureFiles([*having.paths, *lacking.paths], having.required | lacking.required)
     folder = places[0].resolve() if places[0].is_dir() else places[0].resolve().parent
     batches = Reader(glow, args.fit).batches(files, "encoding")
-    labelled = ((images, np.array(indices)[:, None] < len(having)) for indices, images in batches)
+    labelled = ((batch.images, batch.owners[:, None] < len(having)) for batch in batches)
     return [args.name or folder.name], labelled
 
 
@@ -101,26 +97,23 @@ def _from_table(args: options.Args, glow: LoadedGlow) -> Source:
     found = PictureFiles.find([args.pictures or args.table.parent])
     table = read_table(args.table, found.paths)
     rows = table.rows_of(found.paths)
-    if rows.max() < 0:
-        raise DataError(
-            f"{table.path} names none of the {len(found):,} pictures",
-            f"it starts with {table.files[0]}, and they with {found.paths[0]}",
-            fix="Point --pictures at the folder that the table describes.",
-        )
     unlisted = list(compress(found.paths, rows < 0))
     if unlisted:
         tell(f"warning: left out, as {table.path} has no row for them: {short_list(unlisted)}")
     absent = [table.files[row] for row in np.setdiff1d(range(len(table.files)), rows)]
     if absent:
         tell(f"warning: left out, as these rows have no picture: {short_list(absent)}")
+    if rows.max() < 0:
+        fix = "Point --pictures at the folder that the table describes."
+        raise DataError(f"{table.path} names none of the {len(found):,} pictures", fix=fix)
     files = dataclasses.replace(found, paths=list(compress(found.paths, rows >= 0)))
     rows, batches = rows[rows >= 0], Reader(glow, args.fit).batches(files, "encoding")
     if args.column is None:
         names, has = table.attributes(args.only)
-        return names, ((images, has[rows[indices]]) for indices, images in batches)
+        return names, ((batch.images, has[rows[batch.owners]]) for batch in batches)
     names, classes = table.classes(args.column)
     used = np.unique(classes)
-    labelled = ((images, classes[rows[indices], None] == used) for indices, images in batches)
+    labelled = ((batch.images, classes[rows[batch.owners], None] == used) for batch in batches)
     return [names[index] for index in used], labelled
 
 

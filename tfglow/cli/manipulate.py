@@ -40,7 +40,7 @@ def run(args: options.Args) -> None:
     file_names, names = files.short_names(), list[str]()
 
     def edits() -> Iterator[Decoded]:
-        for indices, images in Reader(glow, args.fit).batches(files, "encoding"):
+        for images, indices, _ in Reader(glow, args.fit).batches(files, "encoding"):
             names.extend(stem(file_names[index]) + ending for index in indices for ending in endings)
             with naming([files.paths[index] for index in indices]):
                 rows = glow.flatten(glow.encode(images, attributes.label))

@@ -1,7 +1,6 @@
 """Finding picture files, and reading them as a model takes them: in its type and channels, at its scale."""
 
 import functools
-import itertools
 import os
 import re
 import threading
@@ -21,7 +20,7 @@ from tfglow.images.finding import SUFFIXES, is_picture, name_order, walk_files
 from tfglow.images.resizing import with_channels
 from tfglow.images.tiles import TILE, holds_a_tile
 from tfglow.inference.flow import Flow
-from tfglow.inference.framing import Frames, frame_of
+from tfglow.inference.framing import Frames, Views, frame_of, view_batches
 from tfglow.inference.inputs import in_type
 from tfglow.system.host import require_memory, usable_cores
 from tfglow.system.progress import Progress, tell
@@ -130,17 +129,12 @@ class Reader:
         """Yield the index of each readable picture and the picture at its own size."""
         return self._each(self.whole, files, title, ahead=1)
 
-    def batches(self, files: PictureFiles, title: str) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yield the indices and the images of the readable pictures. The fit must be `crop` or `pad`."""
+    def batches(self, files: PictureFiles, title: str) -> Iterator[Views]:
+        """Yield the readable pictures in batches. With the fit `crop` or `pad`, each is one view."""
         size = min(self._glow.batch_size, len(files))
         needed = 3 * size * self._glow.n_values * np.dtype(self._units.dtype).itemsize
         require_memory(needed, f"a batch of {size:,}", "Lower --batch_size.")
-        frames = self.frames(files, title)
-        while True:
-            batch = dict(itertools.islice(frames, size))
-            if not batch:
-                return
-            yield list(batch), np.array(list(batch.values()))
+        return view_batches(self._glow, self.frames(files, title), self.fit)
 
     def changes(self) -> list[str]:
         """Return a sentence for each way in which the model saw the pictures so far changed."""
