@@ -20,7 +20,7 @@ def test_different_failures_make_one_message():
     merged = merge_failures(
         {rank: Failure.of(e) for rank, e in failures.items()}, {1: "a", 3: "b"}, 4
     ).error()
-    assert isinstance(merged, DataError)
+    assert isinstance(merged, DataError) and merged.shared  # so the ranks wait for rank 0's last save
     assert merged.report().splitlines() == [
         "error: 2 of 4 ranks failed",
         "  rank 1 on a: no shards",

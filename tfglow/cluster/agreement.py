@@ -40,7 +40,7 @@ class Failure(NamedTuple):
 
     def error(self) -> TfglowError:
         error = getattr(errors, self.kind)(self.summary, *self.details, fix=self.fix)
-        error.status, error.failure = self.status, self
+        error.status, error.shared, error.failure = self.status, self.shared, self
         return error
 
 
