@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tfglow.cluster import Job, World, exit_with
 from tfglow.config.flags import parse_flags
-from tfglow.config.own_code import NO_OWN_CODE, OwnCode
+from tfglow.config.own_code import NO_OWN_CODE, Callback, OwnCode
 from tfglow.config.resolver import Resolved
 from tfglow.data_loaders import Dataset, check_data
 from tfglow.engine.runtime import claim_process
@@ -44,11 +44,16 @@ def main(
     *,
     layer: type | None = None,
     optimizer: type | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
-    """Train with these flags, and with any classes of your own: see the programs in examples/."""
+    """Train with these flags, and with any classes of your own: see the programs in examples/.
+
+    Rank 0 calls each of `callbacks` with every record that it logs: a dict whose "kind" is "step", "epoch",
+    "validation" or "preview". One that raises gives a warning, and training goes on.
+    """
     try:
         claim_process()
-        train(parse_flags(argv), OwnCode(network, layer, optimizer))
+        train(parse_flags(argv), OwnCode(network, layer, optimizer, callbacks))
     except TfglowError as error:
         exit_with(error, verbose="--verbose" in argv)
     except KeyboardInterrupt:
@@ -88,20 +93,23 @@ class Training:
     def __init__(
         self, run: Run, data: Dataset, world: World, own: OwnCode = NO_OWN_CODE, report: type[Report] = Report
     ) -> None:
-        from tfglow.training.learner import Learner  # which imports TensorFlow
+        from tfglow.training.audit import Audit  # these two import TensorFlow
+        from tfglow.training.learner import Learner
 
         self.run, self.data, self.world, self.metrics = run, data, world, run.metrics
+        run.logs.callbacks = own.callbacks
         self.timetable = Timetable(run.settings, run.schedule, run.metrics, data.n_train)
         self.report = report(run, data, world, self.timetable)
         with world.phase(Phase.COMPILING, "building the model"):
             self.learner = learner = Learner(run.settings, run.schedule, world, own)
             learner.set_weights(run, data)
         self.report.model(learner.describe())
-        self.log = StepLog(run, world, self.timetable)
+        self.log = StepLog(run, learner, world, self.timetable)
+        self.audit = Audit(run, learner, data, world)
         self.validation = Validation(run, learner, data, world)
         self.previews = Previews(run, learner, data, world)
-        self.divergence = Divergence(run, learner, data, world)
-        self.saving = Saving(run, learner, data, world, self.validation, self.report)
+        self.divergence = Divergence(run, learner, data, world, self.audit)
+        self.saving = Saving(run, learner, data, world, self.validation, self.audit, self.report)
 
     def train(self) -> int:
         """Train to the run's end or to a stop signal, and return the exit status."""
@@ -124,9 +132,13 @@ class Training:
     def _loop(self) -> None:
         """Take steps until the timetable says that the run is over."""
         timetable = self.timetable
+        if timetable.ending_flag():
+            return
+        self.run.keep_time()
+        self.audit.check()  # before a wrong rank can do any harm
         self.metrics.start_clock()
         self.previews.start(self.metrics.elapsed)
-        if self.metrics.evaluation_due and not timetable.ending_flag():  # the last job was stopped in it
+        if self.metrics.evaluation_due:  # the last job was stopped in it
             self._between_steps()
         if timetable.ending_flag():
             return
@@ -164,6 +176,8 @@ class Training:
         """Do what is due, saving last so that a checkpoint's logs are complete. Raises `Stopped`."""
         metrics, world = self.metrics, self.world
         is_best = False
+        if self.audit.due():
+            self.audit.check()
         if metrics.evaluation_due:
             with suppress(Stopped):  # the checkpoint then says that the evaluation is still due
                 is_best = self._evaluate()
@@ -178,7 +192,8 @@ class Training:
         if ranks.stop:
             raise Stopped
         if not is_over and self.previews.due(metrics.elapsed):
-            with metrics.clock_stopped():  # the learning rate may follow the clock
+            # The learning rate may follow the run's clock, and a preview must not change it.
+            with self.run.wall_time.spent("evaluating"), metrics.clock_stopped():
                 self.previews.show()
 
     def _evaluate(self) -> bool:
@@ -214,7 +229,8 @@ class Training:
         self.previews.sampled()
         if not self.report.wants_samples:
             return None
-        return draw_samples(self.run, self.learner, self.world, name_the_step)
+        with self.run.wall_time.spent("evaluating"):
+            return draw_samples(self.run, self.learner, self.world, name_the_step)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ SECONDS_AFTER_A_STEP = 0.05  # or a rank that lingers on a cut-off host would ta
 LARGEST_DIFFERENCE = 0.001  # in bits/dim
 MAX_STEPS_BETWEEN_FAULTS = 16
 TIMINGS = {"images_per_second", "data_wait", "rank_wait", "train_time"}
+TIMINGS |= {"compute_seconds", "slowest_rank", "slowest_host", "slowest_ratio"}
 PATIENCE_SECONDS = 600
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "terminate": signal.SIGTERM}
 

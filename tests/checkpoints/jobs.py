@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from tests.support import ROOT, mpiexec, read_lines
 
 TIMINGS = {"images_per_second", "data_wait", "rank_wait", "train_time"}
+TIMINGS |= {"compute_seconds", "slowest_rank", "slowest_host", "slowest_ratio"}
 
 
 class Live:

@@ -39,6 +39,13 @@ def test_prefixes_and_the_readme_spelling():
     assert (settings.size, settings.learntop) == ((48, 64), True)
 
 
+def test_an_image_size_from_python_is_a_number_a_text_or_a_pair():
+    sizes = [Settings(image_size=size).size for size in (64, "48x64", (48, 64), -1)]
+    assert sizes == [(64, 64), (48, 64), (48, 64), (32, 32)]
+    with pytest.raises(UsageError, match="is not a size"):
+        Settings(image_size=(8, 8, 3))
+
+
 def test_every_switch_can_be_turned_off():
     switches = [field.name for field in dataclasses.fields(Settings) if isinstance(field.default, bool)]
     on, off = (as_command_line(dict.fromkeys(switches, value)) for value in (True, False))

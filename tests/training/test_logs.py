@@ -95,6 +95,7 @@ def test_what_is_not_finite_is_null(tmp_path):
             "step": 1,
             "loss": None,
             "grad_norm": None,
+            "kind": "step",
         }
 
 

@@ -117,7 +117,8 @@ def ignored_flags(resolved: Resolved, ranks: int) -> list[str]:
     if settings.n_levels == 1:
         reasons["overlap"] = "the model has one level"
     if ranks == 1:
-        reasons["overlap"] = reasons["gradient_compression"] = "the job has one rank"
+        for name in ("overlap", "gradient_compression", "audit_steps"):
+            reasons[name] = "the job has one rank"
     if settings.dequantization != "variational":
         reasons["noise_depth"] = "it is for --dequantization variational"
     if settings.network != "residual":

@@ -1,9 +1,13 @@
-"""Classes that a user gives from Python. Code is never stored, so each job must be given them again."""
+"""Code that a user gives from Python. Code is never stored, so each job must be given it again."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tfglow.config.settings import OWN_PREFIX, Flags, Settings
 from tfglow.errors import UsageError
+
+Callback = Callable[[dict[str, Any]], object]
 
 METHODS = {"network": "create", "layer": "create", "optimizer": "new_state"}  # one that each class must have
 
@@ -15,12 +19,17 @@ class OwnCode:
     network: type | None = None
     layer: type | None = None
     optimizer: type | None = None
+    callbacks: Sequence[Callback] = ()  # rank 0 calls each with every record of the logs
 
     def __post_init__(self) -> None:
         for name, method in METHODS.items():
             given = getattr(self, name)
             if given is not None and not (isinstance(given, type) and hasattr(given, method)):
                 raise UsageError(f"{name} is {given!r}", fix=f"Give a class as in examples/own_{name}.py.")
+        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
+            raise UsageError(
+                f"callbacks is {self.callbacks!r}", fix="Give a list of functions of one record."
+            )
 
     def flags(self, given: Flags) -> Flags:
         """Return the flag by which a run remembers the optimiser's class, unless one was given against it."""

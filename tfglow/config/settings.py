@@ -190,6 +190,8 @@ class Settings:
         "auto", JOB, "sum gradients during the backward pass; never changes a result", choices=AUTO_OFF_ON)
     gradient_compression: str = flag(
         "none", JOB, "the type in which gradients travel between ranks", choices=("none", "float16"))
+    audit_steps: int = flag(
+        500, JOB, "steps between checks that all ranks compute alike, and before saving; 0 is off", least=0)
     profile_steps: int = flag(0, JOB, "record a TensorFlow profile of this many steps", least=0)
 
     startup_timeout: float = flag(300.0, RANK, "the longest wait for the other ranks, in seconds", least=1)
@@ -198,6 +200,8 @@ class Settings:
     # fmt: on
 
     def __post_init__(self) -> None:
+        if self.image_size is not None:
+            object.__setattr__(self, "image_size", parse_value("image_size", self.image_size))
         for field in dataclasses.fields(self):
             _check_setting(field, getattr(self, field.name))
         if self.weight_y and not self.ycond:
@@ -355,7 +359,9 @@ def parse_value(name: str, value: Any) -> Any:
     field = Settings.__dataclass_fields__[name]
     is_number = isinstance(value, Real) and (not isinstance(value, bool) or "choices" in field.metadata)
     text = str(int(value) if is_number and value % 1 == 0 else value)
-    if field.name == "image_size":
+    if name == "image_size":
+        if isinstance(value, list | tuple):
+            text = "x".join(map(str, value))
         return None if text == "-1" else Size.parse(text)
     if name == "augment" and isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
         return ",".join(value)

@@ -5,7 +5,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from tfglow.cluster import World
 from tfglow.cluster.script import Stopped, script_job
 from tfglow.config.architecture import MAX_CLASSES
 from tfglow.config.config_files import require_known
-from tfglow.config.own_code import OwnCode
+from tfglow.config.own_code import Callback, OwnCode
 from tfglow.config.presets import AUTO, PRESETS
 from tfglow.config.resolver import Origin, Resolved, resolve
 from tfglow.config.settings import Flags, Scope, Settings
@@ -57,12 +58,15 @@ def fit(
     labels: Any,
     validation: Any,
     flags: Flags,
+    callbacks: Sequence[Callback],
     take: Callable[[StoredModel], None],
 ) -> History:
     """Train `glow`, and hand the result to `take`. See `LoadedGlow.fit`."""
     is_path, is_trained = isinstance(data, str | os.PathLike), glow.is_initialized
-    chosen = flags.get("optimizer")
-    own = OwnCode(glow.config.network, glow.config.layer, chosen if isinstance(chosen, type) else None)
+    began, chosen = time.monotonic(), flags.get("optimizer")
+    own = OwnCode(
+        glow.config.network, glow.config.layer, chosen if isinstance(chosen, type) else None, callbacks
+    )
     if own.optimizer:
         flags = flags | {"optimizer": None}
     asked = _asked(glow, flags, os.fspath(data) if is_path else "", is_trained)
@@ -88,7 +92,7 @@ def fit(
         settings = resolved.settings
         # Threads can be set only before TensorFlow starts, and all ranks must round alike.
         start_device(settings, world, not any(world.allgather("tensorflow" in sys.modules)))
-        with closing(Run.open(settings, dataset.fingerprint, world, resolved.origins)) as run:
+        with closing(Run.open(settings, dataset.fingerprint, world, resolved.origins, began)) as run:
             if is_trained and not run.resumed:
                 with world.phase(Phase.COMPILING, "building the model"):
                     run.initial_weights = world.from_rank_0(glow.weights)

@@ -12,7 +12,7 @@ from tfglow.checkpoints import StoredModel, read_model
 from tfglow.cluster.mpi import find_placement
 from tfglow.config.architecture import MAX_CHANNELS, MAX_SIDE, Size
 from tfglow.config.config_files import require_known
-from tfglow.config.own_code import OwnCode
+from tfglow.config.own_code import Callback, OwnCode
 from tfglow.config.presets import AUTO, PRESETS
 from tfglow.config.resolver import default_levels, settings_of
 from tfglow.config.schedule import Schedule
@@ -34,18 +34,20 @@ class TrainableGlow(LoadedGlow):
         data: ArrayLike | PathName,
         labels: ArrayLike | None = None,
         validation: ArrayLike | tuple[ArrayLike, ArrayLike] | PathName | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> dict[str, list[dict[str, Any]]]:
         """Train in place, as `train.py DATA` does, on an array of images or on a path to pictures or shards.
 
         `validation` is images, a pair of images and labels, or a folder of pictures; by default a tenth of
         the data is held out. `settings` are training flags, and the auto preset chooses the others;
-        `optimizer` may also be a class of your own.
+        `optimizer` may also be a class of your own. Each of `callbacks` gets every record, as in `main`.
         Returns the history: the records of metrics.jsonl under "train", and of test.txt under "validation".
         """
         from tfglow.fitting.fit import fit  # late, as only training needs the cluster's code
 
-        return fit(self, data, labels, validation, {**self._created_with, **settings}, self._take)
+        return fit(self, data, labels, validation, {**self._created_with, **settings}, callbacks, self._take)
 
 
 def load(

@@ -12,6 +12,7 @@ from tfglow.training.run import Run
 from tfglow.training.validation import mean_losses
 
 if TYPE_CHECKING:
+    from tfglow.training.audit import Audit
     from tfglow.training.learner import Learner
 
 
@@ -23,12 +24,14 @@ class Divergence:
     learner: "Learner"
     data: Dataset
     world: World
+    audit: "Audit"  # a wrong rank, too, gives numbers that are not finite
     skipped_in_a_row: int = 0
 
     def watch(self, applied: bool) -> None:
         """Count a step that was applied, or skipped."""
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         if self.skipped_in_a_row == 1:
+            self.audit.check()
             step = self.run.metrics.step
             self.world.say(f"warning: step {step} was skipped: its loss or gradient is not finite")
         if self.skipped_in_a_row >= self.run.settings.max_skipped_steps:
@@ -36,7 +39,7 @@ class Divergence:
 
     def require_finite_loss(self) -> None:
         """Try the weights on the last step's images."""
-        with self.world.phase(Phase.VALIDATING):
+        with self.world.phase(Phase.VALIDATING), self.run.wall_time.spent("evaluating"):
             images = self._last_batch()
             means = mean_losses(self.learner.runner, self.world, self.data.train_batch, images, "checking")
         if not math.isfinite(means["loss"]):
@@ -46,6 +49,7 @@ class Divergence:
         return range(self.run.metrics.position - self.run.schedule.global_batch, self.run.metrics.position)
 
     def _end(self, symptom: str) -> NoReturn:
+        self.audit.check()
         settings = self.run.settings
         with self.world.phase(Phase.VALIDATING, "looking for the layer that overflowed"):
             batch = self.learner.read(self.data, self._last_batch().start)

@@ -41,6 +41,12 @@ class StepTimes(NamedTuple):
     whole: float
     data_wait: float
     rank_wait: float
+    sum_wait: float  # the part of `rank_wait` that came after this rank had its gradient
+
+    @property
+    def compute(self) -> float:
+        """This rank's own work."""
+        return self.whole - self.data_wait - self.rank_wait
 
 
 class Learner:
@@ -61,6 +67,7 @@ class Learner:
             self.optimizer = kind(self.glow.store.trained, settings, schedule.beta2(settings))
         comm.warn(self.optimizer.warning())
         memory -= self.optimizer.state_bytes()
+        self.images = len(share(schedule.global_batch, comm.rank, comm.size))  # of each step
         images = math.ceil(schedule.global_batch / comm.size)
         streams = streams_of_job(settings, comm.size, comm.cores)
         self.plan = plan = make_plan(settings, images, memory, self.on_gpu, streams, config)
@@ -110,7 +117,18 @@ class Learner:
         with self.collectives.reporting_failures():
             result = self.step(batch, lr)
         rank_wait = all_read - read + result.seconds_waiting
-        return result, StepTimes(time.perf_counter() - started, read - started, rank_wait)
+        whole = time.perf_counter() - started
+        return result, StepTimes(whole, read - started, rank_wait, result.seconds_waiting)
+
+    def time_a_sum(self) -> float:
+        """Return how much longer the ranks take to sum a gradient than a single number, at the best."""
+        whole = {name: tf.zeros_like(weight) for name, weight in self.optimizer.weights.items()}
+        seconds = []
+        for name, tensors in (("timed_whole", whole), ("timed_one", {"one": tf.zeros([1])})):
+            with self.collectives.reporting_failures():
+                seconds.append(min(self.step.time_a_sum(tensors, name) for _ in range(3)))
+            self._comm.progress()
+        return seconds[0] - seconds[1]
 
     def initialize(self, batch: Batch | None) -> None:
         """Fit actnorm to rank 0's batch, and give every rank the same weights, bit for bit."""

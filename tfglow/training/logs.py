@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
+from tfglow.config.own_code import Callback
 from tfglow.data_loaders.shards.records import FOOTER, HEADER, BadRecord, checksum, frame, payload_length
 from tfglow.engine.runtime import start_tensorflow
 from tfglow.images.pictures import displayable, write_picture
@@ -28,6 +29,7 @@ Record = Mapping[str, Any]
 
 STEPS, EPOCHS, VALIDATIONS = "metrics.jsonl", "train.txt", "test.txt"
 PREVIEWS = "previews.jsonl"
+KINDS = {STEPS: "step", EPOCHS: "epoch", VALIDATIONS: "validation", PREVIEWS: "preview"}  # of their records
 STEPS_BEFORE_PROFILE = 2  # the first ones compile and allocate
 EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.tfglow")
 STEP_CURVES = {
@@ -39,6 +41,7 @@ STEP_CURVES = {
     "images_per_second": "speed/images_per_second",
     "data_wait": "speed/share_waiting_for_data",
     "rank_wait": "speed/share_waiting_for_ranks",
+    "slowest_ratio": "speed/slowest_rank_over_median",
 }
 VALIDATION_CURVES = {
     "bits_x": "bits_per_dim/validation",
@@ -66,6 +69,9 @@ class Logs:
     """What the loop reports to. It writes nothing until it is opened, which only rank 0 does."""
 
     def __init__(self) -> None:
+        self.callbacks: Sequence[Callback] = ()
+        self.last_found = 0  # the last step that an earlier job logged, before the log was cut back
+        self._failed_callbacks: set[int] = set()
         self._logdir: Path | None = None
         self._texts: dict[str, JsonLines] = {}
         self._events: EventWriter | None = None
@@ -81,6 +87,7 @@ class Logs:
         for name, first_line in headers.items():
             with warn_on_failure(f"write {logdir / name}"):
                 self._texts[name] = JsonLines(logdir / name, step, first_line)
+                self.last_found = max(self.last_found, self._texts[name].last_found)
         with warn_on_failure(f"write in {logdir / 'tensorboard'}"):
             self._events = EventWriter(logdir / "tensorboard", step)
         if has_classifier:
@@ -137,6 +144,7 @@ class Logs:
     def _add(self, name: str, record: Record, curves: Mapping[str, str]) -> None:
         if not self.may_write():
             return
+        record = {**record, "kind": KINDS[name]}
         text = self._texts.get(name)
         if text:
             if record["step"] <= text.last_step:  # an earlier job has logged it
@@ -147,6 +155,19 @@ class Logs:
         if self._events and values:
             with warn_on_failure(f"write {self._events.path}"):
                 self._events.scalars(record["step"], values)
+        if self._logdir:
+            self._call_back(strict_json(record))
+
+    def _call_back(self, line: str) -> None:
+        """Give each callback its own copy of a record. One that fails is named once, and called again."""
+        for number, callback in enumerate(self.callbacks):
+            try:
+                callback(json.loads(line))
+            except (Exception, SystemExit) as error:
+                if number not in self._failed_callbacks:
+                    self._failed_callbacks.add(number)
+                    name = getattr(callback, "__name__", type(callback).__name__)
+                    tell(f"warning: the callback {name} raised {error!r}. Training goes on.")
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -165,7 +186,7 @@ class JsonLines:
     """A file with one JSON object a line. Opening it drops what follows `step`, and any torn line."""
 
     def __init__(self, path: Path, step: int, header: Record | None) -> None:
-        self.path, self.last_step = path, -1
+        self.path, self.last_step, self.last_found = path, -1, 0
         path.touch()
         end, last_line = self._last_line(step) if step else (0, b"")
         if step and not end and not self._is_ours():
@@ -190,6 +211,7 @@ class JsonLines:
             for line in file:
                 with suppress(ValueError, AttributeError, TypeError):
                     line_step = json.loads(line).get("step", self.last_step)
+                    self.last_found = max(self.last_found, line_step)
                     if line_step <= step:
                         found, self.last_step = (file.tell(), line), line_step
         return found

@@ -38,6 +38,7 @@ class Report:
             self._run.logs.result(f"samples: {path}")
 
     def stopped(self) -> None:
+        self._say(f"time: {self._run.wall_time.describe()}")
         self._say(f"stopped by a signal; {self.how_to_resume()}")
 
     def done(self, samples: Path | None) -> None:
@@ -50,6 +51,8 @@ class Report:
             self._say(f"ended early: no new best in {self._metrics.since_best} validations (--patience)")
         elif ending in ("max_minutes", "max_passes"):
             self._say(f"ended at {limit}")
+        if self._metrics.step > self._first_step:
+            self._say(f"time: {self._run.wall_time.describe()}")
         self.conclude(samples)
 
     def conclude(self, samples: Path | None) -> None:

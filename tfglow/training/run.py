@@ -1,6 +1,7 @@
 """A run and its folder, across the jobs that work on it: where this job starts, and how it saves."""
 
 import dataclasses
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,10 +24,12 @@ from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, DivergedError, short_list
 from tfglow.system.communicator import Communicator, Phase
 from tfglow.system.files import os_errors
+from tfglow.system.host import seconds_since_launch
 from tfglow.training.logs import Logs
 from tfglow.training.metrics import Metrics
 from tfglow.training.run_folder import move_logs_aside, read_config, refuse_foreign_files, write_config
 from tfglow.training.same_run import Changes, differences, require_same_run
+from tfglow.training.wall_time import WallTime
 
 BROADCAST_BYTES = 64 * 2**20
 
@@ -34,12 +37,15 @@ BROADCAST_BYTES = 64 * 2**20
 class Run:
     """Every rank has one, made by `open`. Only rank 0 touches the folder: the others' calls do nothing."""
 
-    def __init__(self, settings: Settings, comm: Communicator, origins: Mapping[str, Origin]) -> None:
+    def __init__(
+        self, settings: Settings, comm: Communicator, origins: Mapping[str, Origin], began: float
+    ) -> None:
         self.schedule = Schedule.plan(settings, planned_ranks(comm.size))
         self.resumed: Snapshot | None = None
         self.initial_weights: Arrays | None = None  # from --restore_path, for a new run
         self.source, self.probe = "", dict[str, Any]()  # where the stored weights are from, and their probe
         self.metrics, self.logs = Metrics(self.schedule), Logs()
+        self.wall_time = WallTime(began)
         self.settings, self._comm, self._origins = settings, comm, origins
         self._logdir = Path(settings.logdir).expanduser()
         self._store = Store(self._logdir / "checkpoints")
@@ -53,12 +59,14 @@ class Run:
         data_fingerprint: str,
         comm: Communicator,
         origins: Mapping[str, Origin] | None = None,
+        began: float | None = None,
     ) -> Self:
         """Lock the folder, and give all ranks its newest usable checkpoint, if it has one.
 
-        `origins` says where each setting came from, for config.json.
+        `origins` says where each setting came from, for config.json. The job `began` at that reading of
+        `time.monotonic`, by default with its process.
         """
-        run = cls(settings, comm, origins or {})
+        run = cls(settings, comm, origins or {}, began or time.monotonic() - seconds_since_launch())
         try:
             with comm.phase(Phase.RESTORING):
                 comm.together(lambda: run._enter(data_fingerprint) if comm.rank == 0 else None)
@@ -76,10 +84,16 @@ class Run:
         if self.resumed:
             self.resumed.arrays = {}
 
+    def keep_time(self) -> None:
+        """Start keeping the account of the wall time in the folder."""
+        if self._lock:
+            self.wall_time.keep_in(self._logdir, self._lock.verify)
+
     def wait(self) -> None:
         """Wait for the last save. Call it before taking a snapshot, so that two never exist at once."""
         if self._saver:
-            with self._comm.phase(Phase.SAVING, f"waiting for the write to {self._store.folder}"):
+            doing = f"waiting for the write to {self._store.folder}"
+            with self._comm.phase(Phase.SAVING, doing), self.wall_time.spent("saving"):
                 self._saver.writer.wait(self._comm.progress)
 
     def save(self, snapshot: Snapshot, best: bool = False) -> None:
@@ -111,10 +125,20 @@ class Run:
             self._lock.verify()
             return self._store.roll_back()
 
+    def last_checkpoint(self, set_resumed_aside: bool) -> Path | None:
+        """Return the checkpoint that a rerun starts from; if asked, not the one that this job resumed."""
+        self.wait()
+        with os_errors(CheckpointError, "write in", self._store.folder):
+            if set_resumed_aside and self._lock:
+                self._lock.verify()
+                self._store.set_aside(Path(self.source), "suspect")
+            return next(iter(self._store.steps()), None)
+
     def close(self) -> None:
         try:
             self.wait()
         finally:
+            self.wall_time.close()
             if self._saver:
                 self._saver.writer.stop()
             # Dead storage would block the release too, and with it the message. The lock ends with us.
@@ -146,6 +170,11 @@ class Run:
         header = settings.to_json() | {"train_its": self.schedule.steps_per_epoch}
         self.logs.may_write = lock.is_held
         self.logs.open(logdir, step, header, settings.weight_y > 0)
+        # Before its first checkpoint, a run is the same one only if its settings are.
+        if found or (config and not differences(config["settings"], settings.to_json())):
+            extra = found.snapshot.extra if found else {}
+            seconds = extra.get("seconds_training", extra.get("train_time", 0.0))
+            self.wall_time.resume(logdir, step, seconds, self.logs.last_found)
         keep, timeout = settings.keep_checkpoints, settings.hang_timeout
         self._saver = Saver(store, lock, self.logs.sync, found, keep, timeout)
 

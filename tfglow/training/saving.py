@@ -13,7 +13,10 @@ from tfglow.training.run import Run
 from tfglow.training.validation import Validation
 
 if TYPE_CHECKING:
+    from tfglow.training.audit import Audit
     from tfglow.training.learner import Learner
+
+UNAUDITED = "unaudited"  # in the `extra` of a checkpoint that a fault left no time to audit
 
 
 class Saving:
@@ -26,10 +29,11 @@ class Saving:
         data: Dataset,
         world: World,
         validation: Validation,
+        audit: "Audit",
         report: Report,
     ) -> None:
         self._run, self._learner, self._data, self._world = run, learner, data, world
-        self._validation, self._report = validation, report
+        self._validation, self._audit, self._report = validation, audit, report
         self._saved_step, self._saved_at = run.metrics.step, time.monotonic()
 
     def due(self) -> bool:
@@ -40,9 +44,10 @@ class Saving:
         return 0 < 60 * settings.checkpoint_minutes <= time.monotonic() - self._saved_at
 
     def save(self, is_best: bool) -> None:
-        """Check that the ranks' weights are still equal, and start writing them."""
+        """Check that the ranks compute alike and hold equal weights, and start writing those."""
+        self._audit.check()
         self._saved_step = self._run.metrics.step  # a save that fails is not tried again
-        with self._world.phase(Phase.SAVING):
+        with self._world.phase(Phase.SAVING), self._run.wall_time.spent("saving"):
             self._world.require_same("weights", self._learner.checksum())
             self._write(is_best)
         self._saved_at = time.monotonic()
@@ -50,7 +55,9 @@ class Saving:
     def save_after(self, fault: BaseException) -> None:
         """Save the steps since the last checkpoint, if the weights are sound, before a fault ends the job."""
         metrics, optimizer, world = self._run.metrics, self._learner.optimizer, self._world
-        is_sound = not optimizer.updating and optimizer.updates == metrics.updates
+        is_sound = (
+            not optimizer.updating and optimizer.updates == metrics.updates and not self._audit.has_failed
+        )
         with world.phase(Phase.SAVING):
             if is_sound and metrics.step > self._saved_step:
                 try:
@@ -70,6 +77,10 @@ class Saving:
     def _snapshot(self) -> Snapshot:
         run, metrics, data = self._run, self._run.metrics, self._data
         has_names = run.settings.ycond and names_fit(data.class_names)  # a new run's always fit
+        extra = metrics.extra() | {"split": data.validation_name}
+        extra["seconds_training"] = run.wall_time.totals["training"]
+        if self._audit.is_on and self._audit.step != metrics.step:
+            extra[UNAUDITED] = True
         return Snapshot(
             run.settings,
             run.schedule,
@@ -77,7 +88,7 @@ class Saving:
             metrics.position,
             metrics.best_loss,
             data.fingerprint,
-            extra=metrics.extra() | {"split": data.validation_name},
+            extra=extra,
             arrays=self._learner.arrays(),
             class_names=data.class_names if has_names else (),
             calibrations=self._validation.calibrations if self._validation.step == metrics.step else {},

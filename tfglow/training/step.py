@@ -121,6 +121,12 @@ class Step:
         while pending:
             yield [part.result() for part in pending.pop(0)]
 
+    def time_a_sum(self, tensors: Tensors, name: str) -> float:
+        """Return the seconds that the ranks take to sum these tensors."""
+        assert self._allreduce is not None
+        started = time.perf_counter()
+        return _time_when_computed(self._wait_for([self._allreduce.start(tensors, name)])) - started
+
     def _factors(self) -> Any:
         try:
             return self.factorize()
@@ -169,7 +175,7 @@ class Step:
             sums = self._measure_and_sum(allreduce, local)
             summed = time.perf_counter()
             result = self._apply(sums, squares, lr)
-        return result._replace(seconds_waiting=max(0.0, summed - ready.result()))
+        return result._replace(seconds_waiting=result.seconds_waiting + max(0.0, summed - ready.result()))
 
     def _measure_and_sum(self, allreduce: Allreduce, local: Tensors) -> dict[str, tf.Tensor]:
         """Sum as float16, at scales that the ranks first take from these very tensors."""
@@ -199,14 +205,18 @@ class Step:
             measured = self._ranks.broadcast(measured)
         *losses, norm, sum_of_squares = measured
         applied, optimizer = math.isfinite(losses[0] + norm + sum_of_squares), self._optimizer
+        waited = 0.0
         if applied:
             optimizer.updating = True
             self.update_program(sums, squares, optimizer.numbers(lr, norm))
             if self._follows_rank_0:
-                self._take_program(self._weights_of_rank_0())
+                updated = _time_when_computed(optimizer.weights)
+                weights = self._weights_of_rank_0()
+                waited = _time_when_computed(weights) - updated
+                self._take_program(weights)
             optimizer.updates += 1
             optimizer.updating = False
-        return StepResult(dict(zip(Losses._fields, losses, strict=True)), norm, applied, 0.0)
+        return StepResult(dict(zip(Losses._fields, losses, strict=True)), norm, applied, waited)
 
     def _weights_of_rank_0(self) -> Tensors:
         """Return them as a sum to which the other ranks add zeros, so that it is exact."""

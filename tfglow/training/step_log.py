@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any
 from tfglow.cluster import World
 from tfglow.system.progress import Progress, per_second
 from tfglow.training.logs import Profiler
+from tfglow.training.pace import Pace
 from tfglow.training.run import Run
 from tfglow.training.timetable import Timetable
 
 if TYPE_CHECKING:
-    from tfglow.training.learner import StepTimes
+    from tfglow.training.learner import Learner, StepTimes
     from tfglow.training.step import StepResult
 
 
 class StepLog:
     """Reports steps. A record's speed and waits are those of all the steps since the record before it."""
 
-    def __init__(self, run: Run, world: World, timetable: Timetable) -> None:
+    def __init__(self, run: Run, learner: "Learner", world: World, timetable: Timetable) -> None:
         self._run, self._world, self._timetable = run, world, timetable
         self._first_step = run.metrics.step
+        self._pace = Pace(learner, world) if world.size > 1 else None
         self._record: dict[str, Any] = {}  # of the last step
         self._times: list[StepTimes] = []  # of the steps that no record has covered
 
@@ -39,6 +41,9 @@ class StepLog:
         run, metrics = self._run, self._run.metrics
         self._record = metrics.step_record(result, lr)
         self._times.append(times)
+        run.wall_time.step_done(metrics.step, waited=times.data_wait + times.rank_wait)
+        if self._pace and metrics.step > self._first_step + 1:  # the first step compiles
+            self._pace.add(times)
         if metrics.step % run.settings.log_steps == 0 or metrics.step == self._timetable.last_step:
             self.flush()
         if metrics.epoch_ended:
@@ -49,7 +54,7 @@ class StepLog:
         self._progress.advance(1, note, urgent=run.settings.verbose or metrics.step == self._first_step + 1)
 
     def flush(self) -> None:
-        """Write the last step's record, unless it has been written."""
+        """Write the last step's record, unless it has been written. All ranks call it alike."""
         if not self._times:
             return
         seconds = sum(each.whole for each in self._times)
@@ -58,5 +63,7 @@ class StepLog:
             "data_wait": sum(each.data_wait for each in self._times) / seconds,
             "rank_wait": sum(each.rank_wait for each in self._times) / seconds,
         }
+        if self._pace:
+            speed |= self._pace.record(self._times)
         self._times = []
         self._run.logs.step(self._record | speed)

@@ -38,7 +38,7 @@ class Validation:
     def validate(self) -> bool:
         """Return True if either is the best so far. Raises `Stopped` if a signal cuts it short."""
         data, metrics, settings = self.data, self.run.metrics, self.run.settings
-        with self.world.phase(Phase.VALIDATING):
+        with self.world.phase(Phase.VALIDATING), self.run.wall_time.spent("evaluating"):
             if data.n_validation:
                 means = self._losses("validating")
                 with self.learner.optimizer.ema_weights():
