@@ -11,9 +11,9 @@ from tfglow.data_loaders import classic, held_out, synthetic, tfds
 from tfglow.data_loaders.convert import cached, celeba
 from tfglow.data_loaders.dataset import Dataset, DataSettings, Source, data_homes, require_same
 from tfglow.data_loaders.shards import source as shard_source
-from tfglow.data_loaders.shards.folder import listing
+from tfglow.data_loaders.shards.folder import describe
 from tfglow.data_loaders.splits import NO_IMAGES, Joined, Tiles
-from tfglow.errors import DataError, UsageError, short_list
+from tfglow.errors import DataError, UsageError
 from tfglow.images.resizing import Shape
 from tfglow.system.communicator import Communicator, Phase, SingleProcess
 
@@ -41,11 +41,9 @@ def problem_in(data_dir: str, usual: str) -> str:
         return usual
     if cached.holds_own_data(wanted):
         return "custom"
-    home = data_homes(data_dir)[0]
-    held = short_list(listing(home), 4) or "nothing"
     raise DataError(
         f"--data_dir {data_dir} holds neither {usual} nor pictures of your own",
-        f"it holds {held}" if home.is_dir() else "there is no such folder",
+        describe(data_homes(data_dir)[0]),
         fix=f"Correct the path, or name the dataset: with --problem {usual}, it is looked for there.",
     )
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tfglow.config.architecture import MAX_CLASSES
 from tfglow.config.units import TYPES, Units, parse_range, spell_range
-from tfglow.data_loaders.shards.reader import ShardError, ShardFile
+from tfglow.data_loaders.shards.reader import ShardFile
 from tfglow.data_loaders.shards.records import N_ATTRIBUTES
 from tfglow.errors import MAX_NAMED, DataError, short_list
 from tfglow.images.finding import is_litter
@@ -56,22 +56,15 @@ class ShardSet:
 
     def require_complete(self, most_named: int = MAX_NAMED) -> None:
         """Raise DataError unless the names count from 0 to their one `-of-` number."""
-        counts = sorted({int(name.split("-")[-1].split(".")[0]) for name in self.names})
-        if len(counts) > 1:
-            groups = ([name for name in self.names if f"-of-{count:04d}." in name] for count in counts)
-            raise DataError(
-                f"{self.folder} mixes shards of different -of- counts: {short_list(counts)}",
-                *(short_list(group, 2) for group in itertools.islice(groups, MAX_NAMED)),
-                fix="They come from different conversions: keep one set, and move the others away.",
-            )
-        expected = {shard_name(self.split, self.rr, number, counts[0]) for number in range(counts[0])}
+        count = max(int(name.removesuffix(".tfrecords").rpartition("-")[2]) for name in self.names)
+        expected = {shard_name(self.split, self.rr, number, count) for number in range(count)}
         missing, extra = sorted(expected.difference(self.names)), sorted(set(self.names) - expected)
         if missing or extra:
             lists = {"missing": missing, "not of this set, whose numbers count from 0": extra}
             raise DataError(
-                f"{self.folder} has {len(self.names) - len(extra)} of {counts[0]} shards",
+                f"{self.folder} has {count - len(missing)} of {count} shards",
                 *(f"{title}: {short_list(names, most_named)}" for title, names in lists.items() if names),
-                fix="Copy the whole set there, or point --data_dir at storage that has it.",
+                fix="Keep one whole set there and no other, or point --data_dir at storage that has it.",
             )
 
     def first_shapes(self, shards: int = 1, each: int = 1) -> set[Shape]:
@@ -98,6 +91,13 @@ def listing(folder: Path) -> list[str]:
     return []
 
 
+def describe(folder: Path) -> str:
+    """Return what a folder holds, for an error that says what it lacks."""
+    if not folder.is_dir():
+        return f"{folder}: {'a file, not a folder' if folder.exists() else 'no such folder'}"
+    return f"{folder} holds {short_list(listing(folder), 4) or 'nothing'}"
+
+
 @dataclass(frozen=True)
 class Manifest:
     """What records have no place for, such as the names of the classes."""
@@ -110,12 +110,12 @@ class Manifest:
     held_out: str = ""  # the rule by which the converter chose the validation images, if it did
 
     def check_counts(self, counts: dict[Path, int]) -> None:
-        """Raise ShardError if a file has lost or gained whole records, which it cannot show by itself."""
+        """Raise DataError if a file has lost or gained whole records, which it cannot show by itself."""
         for path, count in counts.items():
             written = self.shards.get(path.name, count)
             if count != written:
                 fault = "the file is truncated" if count < written else "the file has too many records"
-                raise ShardError(
+                raise DataError(
                     f"{path}, record {min(count, written)}: {fault}: {MANIFEST} says it has {written:,}",
                     fix=f"Copy the file again. If you changed it on purpose, correct {MANIFEST}.",
                 )

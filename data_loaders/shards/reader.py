@@ -18,7 +18,7 @@ from tfglow.data_loaders import augment, cache
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.records import FOOTER, FRAME_BYTES, HEADER, N_ATTRIBUTES, BadRecord, Record
 from tfglow.data_loaders.splits import require_size
-from tfglow.errors import MAX_NAMED, DataError
+from tfglow.errors import DataError
 from tfglow.images.resizing import Shape, fit_images
 from tfglow.system.files import os_errors, with_retries
 from tfglow.system.threads import prefetch
@@ -29,16 +29,9 @@ MAX_OPEN_FILES = 384  # a window of the order touches some 256 shards
 MAX_HELD_BYTES = 2**30  # shards that patches are cut from stay in memory up to this size
 PROBES = 3
 SLOW_READ_SECONDS = 200e-6  # waiting longer than this for a record, threads gain more than they cost
+_COPY_AGAIN = "Copy or download the file again. `tfglow verify DATA` lists every bad file."
 _CHECK_FILE = "Check the file, its permissions and its storage."
 _SMALL_RECORD, _CHUNK_BYTES = 2**14, 2**18  # small records are cheaper to read through than to hop over
-_COMPRESSIONS = {
-    b"\x1f\x8b": "gzip", b"\x78\x01": "zlib", b"\x78\x5e": "zlib", b"\x78\x9c": "zlib", b"\x78\xda": "zlib",
-    b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip",
-}  # fmt: skip
-
-
-class ShardError(DataError):
-    """A fault in one file."""
 
 
 class ShardFile:
@@ -48,10 +41,10 @@ class ShardFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with os_errors(ShardError, "read", path, fix=_CHECK_FILE):
+        with os_errors(DataError, "read", path, fix=_CHECK_FILE):
             self.status = with_retries(self._open)
         if not stat.S_ISREG(self.status.st_mode):
-            raise ShardError(f"{path} is not a regular file", fix="Shards are read by offset: use a file.")
+            raise DataError(f"{path} is not a regular file", fix="Shards are read by offset: use a file.")
 
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
         if self._descriptor >= 0:
@@ -114,21 +107,18 @@ class ShardFile:
     def records(self) -> Iterator[Record]:
         return (self.record(number, *frame) for number, frame in enumerate(self.frames()))
 
-    def error(self, number: int, offset: int, fault: BadRecord) -> ShardError:
-        return ShardError(f"{self.path}, record {number} (at byte {offset:,}): {fault}", fix=fault.fix)
+    def error(self, number: int, offset: int, fault: BadRecord) -> DataError:
+        fix = fault.fix or _COPY_AGAIN
+        return DataError(f"{self.path}, record {number} (at byte {offset:,}): {fault.summary}", fix=fix)
 
     def _first_length(self) -> int:
-        header = self._read(HEADER.size, 0)
-        if not header:
-            raise ShardError(f"{self.path} is empty", fix="Copy or download the file again.")
+        if not self.status.st_size:
+            raise DataError(f"{self.path} is empty", fix=_COPY_AGAIN)
         try:
-            return records.payload_length(header)
-        except BadRecord as fault:
-            for magic, kind in _COMPRESSIONS.items():
-                if header.startswith(magic):
-                    fix = "Shards are read by offset: decompress it, and keep its name."
-                    raise ShardError(f"{self.path} is compressed ({kind})", fix=fix) from None
-            raise self.error(0, 0, fault) from None
+            return records.payload_length(self._read(HEADER.size, 0))
+        except BadRecord:
+            fix = "If it is compressed, decompress it and keep its name. Otherwise, copy it again."
+            raise DataError(f"{self.path} is compressed, or record 0 is damaged", fix=fix) from None
 
     def _open(self) -> os.stat_result:
         """Open the file. A later call keeps the descriptor's number, which other threads may be using."""
@@ -145,7 +135,7 @@ class ShardFile:
         try:
             return os.pread(self._descriptor, length, offset)
         except OSError:
-            with os_errors(ShardError, "read", self.path, fix=_CHECK_FILE):
+            with os_errors(DataError, "read", self.path, fix=_CHECK_FILE):
                 return with_retries(functools.partial(self._read_again, length, offset))
 
     def _read_again(self, length: int, offset: int) -> bytes:
@@ -154,28 +144,8 @@ class ShardFile:
 
 
 def map_shards(work: Callable[[ShardFile], T], paths: Sequence[Path], threads: int) -> Iterator[T]:
-    """Yield `work(file)` for every file, in order. At the end, raise one error for all the bad files."""
-
-    def attempt(path: Path) -> T | ShardError:
-        try:
-            return work(ShardFile(path))
-        except ShardError as error:
-            return error
-
-    faults = []
-    for result in prefetch(attempt, paths, workers=max(1, min(threads, len(paths)))):
-        if isinstance(result, ShardError):
-            faults.append(result)
-        else:
-            yield result
-    if len(faults) == 1:
-        raise faults[0]
-    if faults:
-        raise DataError(
-            f"{len(faults):,} shards cannot be used",
-            *(fault.summary for fault in faults[:MAX_NAMED]),
-            fix=f"{faults[0].fix} `tfglow verify {paths[0].parent.parent}` lists every bad file.",
-        )
+    """Yield `work(file)` for every file, in order."""
+    return prefetch(lambda path: work(ShardFile(path)), paths, max(1, min(threads, len(paths))))
 
 
 class ShardSplit:

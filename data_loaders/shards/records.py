@@ -13,13 +13,14 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
 from tfglow.config.units import TYPES
+from tfglow.errors import DataError
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 FRAME_BYTES = HEADER.size + FOOTER.size
 MAX_RECORD_BYTES = 2**28
 N_ATTRIBUTES = 40
-SCHEMA = "shape (3 int64), data (raw uint8), label (1 int64) and, if any, attr (40 int64)"
+SCHEMA = "A record holds shape (3 int64), data (raw uint8), label (1 int64) and, if any, attr (40 int64)."
 CONVERT_FIX = "Make shards from the pictures with `tfglow convert`."
 _DTYPES = {name.encode(): np.dtype(name).newbyteorder("<") for name in TYPES}
 _EXAMPLE_PROTO = """
@@ -38,12 +39,8 @@ message_type {name: "Example" field {name: "features" number: 1 type_name: ".Fea
 """
 
 
-class BadRecord(Exception):
+class BadRecord(DataError):
     """What is wrong with a record. The reader, which knows the file and the place, reports it."""
-
-    def __init__(self, reason: str, fix: str = "Copy or download the file again.") -> None:
-        super().__init__(reason)
-        self.fix = fix
 
 
 class Record(NamedTuple):
@@ -97,7 +94,7 @@ def parse(payload: bytes) -> Any:
     try:
         return _example_class().FromString(payload).features.feature
     except (message.DecodeError, UnicodeDecodeError):
-        raise BadRecord("it is not a tf.train.Example, so another program wrote it", CONVERT_FIX) from None
+        raise _other_schema("it is not a tf.train.Example") from None
 
 
 def decode(payload: bytes) -> Record:
@@ -114,12 +111,12 @@ def decode(payload: bytes) -> Record:
         raise _other_schema(f"a dtype that is none of {', '.join(TYPES)}")
     if min(shape) < 1 or shape[0] * shape[1] * shape[2] * dtype.itemsize != len(data[0]):
         said = "x".join(map(str, shape))
-        raise BadRecord(f"its shape {said} disagrees with its {len(data[0]):,} bytes of data", CONVERT_FIX)
+        raise BadRecord(f"its shape {said} disagrees with its {len(data[0]):,} bytes", fix=CONVERT_FIX)
     return Record(np.ndarray(shape, dtype, data[0]), label[0], attributes)
 
 
 def _other_schema(found: str) -> BadRecord:
-    return BadRecord(f"it has another program's schema: {found}", f"A record holds {SCHEMA}. {CONVERT_FIX}")
+    return BadRecord(f"it has another program's schema: {found}", fix=f"{SCHEMA} {CONVERT_FIX}")
 
 
 @functools.cache

@@ -243,23 +243,14 @@ def not_found(settings: DataSettings) -> DataError:
             fix = f"Add --category {inside[0]}."
             return DataError(f"{place} has {asked}", f"it has: {short_list(inside, 12)}", fix=fix)
     wanted = "shards or pictures" if is_custom or problem.sources else "shards"
-    below = "".join(f" (and its {name} and mnt/host/{name})" for name in problem.folders[:1])
+    trains = [place / category / "train" for place in _places(settings)]
+    pattern = Path(*problem.folders[:1], category, folder.PATTERN.format(split="train"))
     return DataError(
         f"there are no {wanted} for --problem {problem.name}",
-        f"looked for {Path(category, folder.PATTERN.format(split='train'))}",
-        *(f"in {home}{below}: {_describe_folder(home, settings)}" for home in homes),
+        f"looked for {pattern}",
+        *map(folder.describe, [*homes, *filter(os.path.isdir, trains)]),
         fix=_how_to_get(settings, homes[0]),
     )
-
-
-def _describe_folder(home: Path, settings: DataSettings) -> str:
-    if not home.is_dir():
-        return "a file, not a folder" if home.exists() else "no such folder"
-    for place in _places(settings):
-        train = place / settings.category / "train"
-        if train.is_relative_to(home) and train.is_dir():
-            return f"{train.relative_to(home)} holds {short_list(listing(train), 4) or 'nothing'}"
-    return f"holds {short_list(listing(home), 4) or 'nothing'}"
 
 
 def _how_to_get(settings: DataSettings, home: Path) -> str:

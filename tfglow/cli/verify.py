@@ -1,15 +1,15 @@
 """Read every record of a dataset and name each bad file."""
 
 import argparse
-import functools
 import json
 import sys
 from collections import Counter
 from pathlib import Path
 
 from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
-from tfglow.data_loaders.shards.folder import PATTERN, Manifest, ShardSet, find_sets, listing, read_manifest
-from tfglow.data_loaders.shards.reader import ShardError, ShardFile
+from tfglow.data_loaders.shards import folder
+from tfglow.data_loaders.shards.folder import Manifest, ShardSet, find_sets, listing, read_manifest
+from tfglow.data_loaders.shards.reader import ShardFile
 from tfglow.data_loaders.shards.records import BadRecord
 from tfglow.errors import ClusterError, DataError, TfglowError, short_list
 from tfglow.images.resizing import Shape
@@ -35,23 +35,20 @@ def run(args: argparse.Namespace) -> None:
     data = args.data.expanduser()
     sets = _sets_below(data, _MAX_DEPTH)
     if not sets:
-        raise DataError(
-            f"there are no shards in {data}",
-            f"looked for {PATTERN.format(split='train')}",
-            f"it holds {short_list(listing(data)) or 'nothing'}" if data.is_dir() else "it is not a folder",
-            fix="Name the folder that holds train/.",
-        )
+        looked = f"looked for {folder.PATTERN.format(split='train')}"
+        fix = "Name the folder that holds train/."
+        raise DataError(f"there are no shards in {data}", looked, folder.describe(data), fix=fix)
     rows, errors = [], []
     with Progress("Verifying", sum(len(shards.names) for shards in sets), "shards") as progress:
         for shards in sets:
             shapes, found = _verify_set(shards, args.n_y, progress)
             errors += found
-            folder, rr = str(shards.folder), f"r{shards.rr:02d}"
+            place, rr = str(shards.folder), f"r{shards.rr:02d}"
             count, good = len(shards.names), shapes.total()
             sizes = ["x".join(map(str, shape)) for shape, _ in shapes.most_common()]
-            rows.append(dict(folder=folder, resolution=rr, shards=count, good_records=good, shapes=sizes))
+            rows.append(dict(folder=place, resolution=rr, shards=count, good_records=good, shapes=sizes))
             if not args.json:
-                line = f"{folder} {rr}: {good:,} good records in {count:,} shards"
+                line = f"{place} {rr}: {good:,} good records in {count:,} shards"
                 tell(f"{line} ({short_list(sizes, 3) or 'none'})", sys.stdout)
     faults = ["; ".join(filter(None, [error.summary, *error.details])) for error in errors]
     if args.json:
@@ -64,11 +61,11 @@ def run(args: argparse.Namespace) -> None:
         raise ClusterError(summary, *faults, fix=errors[0].fix)
 
 
-def _sets_below(folder: Path, depth: int) -> list[ShardSet]:
-    sets = [shards for split in SPLITS for shards in find_sets(folder, split)]
+def _sets_below(root: Path, depth: int) -> list[ShardSet]:
+    sets = [shards for split in SPLITS for shards in find_sets(root, split)]
     if sets or not depth:
         return sets
-    return [shards for name in listing(folder) for shards in _sets_below(folder / name, depth - 1)]
+    return [shards for name in listing(root) for shards in _sets_below(root / name, depth - 1)]
 
 
 def _verify_set(shards: ShardSet, n_classes: int, progress: Progress) -> Findings:
@@ -81,17 +78,17 @@ def _verify_set(shards: ShardSet, n_classes: int, progress: Progress) -> Finding
     if shards.split != "train" and not find_sets(root, "train"):
         errors.append(DataError(f"{root} has no training shards"))
     manifest = read_manifest(root)
-    verify = functools.partial(_verify_file, manifest, n_classes or len(manifest.classes))
-    for good, bad in prefetch(verify, shards.paths, _THREADS):
+    n_classes = n_classes or len(manifest.classes)
+    for good, bad in prefetch(lambda path: _verify_file(path, manifest, n_classes), shards.paths, _THREADS):
         shapes += good
         errors += bad
         progress.advance()
     return shapes, errors
 
 
-def _verify_file(manifest: Manifest, n_classes: int, path: Path) -> Findings:
+def _verify_file(path: Path, manifest: Manifest, n_classes: int) -> Findings:
     """Read every record of a shard. Of its faults, return only the first, with a count of the rest."""
-    shapes, faults = Counter[Shape](), []
+    shapes, faults = Counter[Shape](), list[TfglowError]()
     try:
         file = ShardFile(path)
         for number, (offset, length, checksum) in enumerate(file.frames()):
@@ -102,12 +99,11 @@ def _verify_file(manifest: Manifest, n_classes: int, path: Path) -> Findings:
                     fault = BadRecord(f"its label {label} is outside the {n_classes} classes")
                     raise file.error(number, offset, fault)
                 shapes[image.shape] += 1
-            except ShardError as error:
-                faults.append(error.summary)
+            except DataError as error:
+                faults.append(DataError(error.summary))  # without its traceback, which holds the record
         manifest.check_counts({path: shapes.total() + len(faults)})
-    except ShardError as error:
-        faults.append(error.summary)
-    except ClusterError as error:
-        return shapes, [error]
-    more = f" (and {len(faults) - 1:,} more bad records)" if len(faults) > 1 else ""
-    return shapes, [DataError(first + more) for first in faults[:1]]
+    except TfglowError as error:
+        faults.append(error)
+    if len(faults) > 1:
+        return shapes, [DataError(f"{faults[0].summary} (and {len(faults) - 1:,} more faults)")]
+    return shapes, faults

@@ -29,7 +29,7 @@ def test_a_missing_shard_and_mixed_counts_are_named(root):
     (root / "train" / NAME).unlink()
     assert f"has 2 of 3 shards\n  missing: {NAME}" in refusal(custom, root)
     write_split(root, "train", numbered_images(4), shards=2)
-    assert "different -of- counts: 2, 3" in refusal(custom, root)
+    assert "not of this set, whose numbers count from 0: train-r03-s-0000-of-0002" in refusal(custom, root)
 
 
 def test_repeated_records_are_found_by_the_manifest(root):
