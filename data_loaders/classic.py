@@ -7,19 +7,18 @@ import itertools
 import math
 import pickle
 import struct
-import tarfile
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from tfglow.config.architecture import Size
 from tfglow.config.problems import CIFAR_BATCHES, Loader, Problem
 from tfglow.data_loaders import cache, held_out, tfds
-from tfglow.data_loaders.convert.sources import reading
+from tfglow.data_loaders.convert.sources import MAX_MEMBER_BYTES, Archive, Content, reading
 from tfglow.data_loaders.dataset import NO_PATCHES, SPARING_TEST, DataSettings, Source, data_homes
 from tfglow.data_loaders.splits import ArraySplit
 from tfglow.errors import DataError, UsageError
@@ -29,7 +28,6 @@ from tfglow.system.communicator import Communicator, Phase, in_turns
 
 SIDE = 32  # smaller images are padded to this, as in 2018
 KEYS = ("train_images", "train_labels", "validation_images", "validation_labels")
-MAX_FILE_BYTES = 2**30  # unpacked
 
 
 def check(settings: DataSettings) -> dict[str, object]:
@@ -127,9 +125,9 @@ def _is_cifar_archive(path: Path) -> bool:
     """Return whether a file is named like CIFAR-10, or is a tar that starts like it."""
     if "cifar" in path.name.lower():
         return True
-    with suppress(OSError, EOFError, zlib.error, tarfile.TarError), tarfile.open(path) as archive:
-        names = (PurePosixPath(member.name).stem for member in itertools.islice(archive, 16))
-        return any(name in CIFAR_BATCHES for name in names)
+    with suppress(DataError):
+        first = itertools.islice(Archive(path, is_tar=True).files(), 16)
+        return any(PurePosixPath(name).stem in CIFAR_BATCHES for name, _ in first)
     return False
 
 
@@ -152,8 +150,8 @@ def _read_mnist(paths: list[Path], shape: tuple[int, ...]) -> Iterator[np.ndarra
 
 
 def _read_idx(path: Path) -> np.ndarray:
-    with reading(path), path.open("rb") as file:
-        data = _read_all(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file)
+    with reading(path):
+        data = _read_all(path)
         if data[:4] not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
             raise ValueError("it is not an idx file of images or labels")
         start = 4 + 4 * data[3]
@@ -163,21 +161,25 @@ def _read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
-def _read_all(file: IO[bytes] | gzip.GzipFile) -> bytes:
-    data = bytearray()
-    for piece in iter(lambda: file.read(2**20), b""):
-        data += piece
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"it holds more than the limit of {MAX_FILE_BYTES:,} bytes")
-    return bytes(data)
+def _read_all(path: Path) -> bytes:
+    """Return a file's bytes, unpacked if it is a gzip."""
+    with path.open("rb") as file:
+        is_packed = file.peek(2).startswith(b"\x1f\x8b")
+        data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(MAX_MEMBER_BYTES + 1)
+    if len(data) > MAX_MEMBER_BYTES:
+        raise ValueError(f"it holds more than the limit of {MAX_MEMBER_BYTES:,} bytes")
+    return data
 
 
 def _read_cifar(paths: list[Path], shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     batches: dict[str, np.ndarray] = {}
     for path in paths:
-        with reading(path), path.open("rb") as file:
-            files = _cifar_members(file) if len(paths) == 1 else [(path.name, _read_all(file))]
-            batches |= {name.removesuffix(".bin"): _cifar_rows(name, data) for name, data in files}
+        loose = [(path.name, partial(_read_all, path))]
+        with reading(path):
+            for name, read in loose if len(paths) > 1 else Archive(path, is_tar=True).files():
+                batch = PurePosixPath(name).name.removesuffix(".bin")
+                if batch in CIFAR_BATCHES:
+                    batches[batch] = _cifar_rows(name, read())
     lacking = [name for name in CIFAR_BATCHES if name not in batches]
     if lacking:
         raise DataError(f"{paths[0]} lacks {', '.join(lacking)}", fix="Copy or download it again.")
@@ -187,17 +189,10 @@ def _read_cifar(paths: list[Path], shape: tuple[int, ...]) -> Iterator[np.ndarra
         yield rows[:, 0].astype(np.int64)
 
 
-def _cifar_members(packed: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-    with tarfile.open(fileobj=packed) as archive:
-        for member in archive:
-            name = PurePosixPath(member.name).name
-            file = archive.extractfile(member) if name.removesuffix(".bin") in CIFAR_BATCHES else None
-            if file:
-                yield name, _read_all(file)
-
-
-def _cifar_rows(name: str, data: bytes) -> np.ndarray:
+def _cifar_rows(name: str, data: Content) -> np.ndarray:
     """Return a row for each image: its label, then 3,072 values, a colour at a time."""
+    if not isinstance(data, bytes):
+        raise ValueError(f"{name}: {data}")
     if name.endswith(".bin"):
         if not data or len(data) % 3073:
             raise ValueError(f"{name} is truncated")

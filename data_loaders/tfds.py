@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfglow.config.problems import PROBLEMS, Loader, get_problem
+from tfglow.config.problems import Loader, get_problem
 from tfglow.data_loaders import cache
 from tfglow.data_loaders.convert.folders import SPLIT_NAMES
 from tfglow.data_loaders.convert.sources import Item, Pictures, reading
@@ -25,7 +25,6 @@ from tfglow.errors import DataError, UsageError
 from tfglow.system.communicator import Communicator
 from tfglow.system.progress import Progress, tell
 
-CLASSICS = tuple(problem.tfds_name for problem in PROBLEMS.values() if problem.tfds_name)
 CONNECT_SECONDS = 12
 _NAME = re.compile(r"[A-Za-z]\w*(/[\w.+-]+)?(:[0-9*.]+)?", re.ASCII)
 _WORKER = Path(__file__).with_name("tfds_worker.py")

@@ -74,12 +74,7 @@ class Published:
 
     def open(self, on_progress: Callable[[], None]) -> Pictures:
         """List the pictures."""
-        path, member = self.pictures
-        with sources.reading(path):
-            if path.is_dir():
-                pictures = sources.folder_pictures(path, on_progress)
-            else:
-                pictures = Archive(path, member).pictures(on_progress)
+        pictures = sources.list_pictures(self.pictures.path, on_progress, within=self.pictures.member)
         return replace(pictures, others=[], sidecars={})
 
     def stored_size(self, settings: DataSettings, say: Callable[[str], None]) -> Size:

@@ -5,9 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
-import tarfile
 import threading
-import zipfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -26,7 +24,7 @@ from tfglow.data_loaders.convert.own_values import with_own_values
 from tfglow.data_loaders.convert.sides import Written, settle
 from tfglow.data_loaders.convert.sink import SKIPPED_FILE, ShardWriter, staged
 from tfglow.data_loaders.convert.sources import Item, Pictures, Reading
-from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
+from tfglow.data_loaders.dataset import SPLITS
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.folder import resolution, write_manifest
 from tfglow.errors import MAX_NAMED, DataError, UsageError
@@ -112,7 +110,7 @@ def open_pictures(path: Path, reading: Reading, on_progress: Callable[[], None] 
     if os.path.isfile(path) and path.suffix.lower() in (".npy", ".npz"):
         with sources.reading(path):
             return array_pictures(path, reading)
-    return with_own_values(_files(path, on_progress), reading, on_progress)
+    return with_own_values(sources.list_pictures(path, on_progress), reading, on_progress)
 
 
 def require_channels(pictures: Pictures, channels: int) -> None:
@@ -124,23 +122,6 @@ def require_channels(pictures: Pictures, channels: int) -> None:
         raise UsageError(
             f"{pictures.title} has {pictures.channels} channels, not --channels {channels}", fix=fix
         )
-
-
-def _files(path: Path, on_progress: Callable[[], None]) -> Pictures:
-    with sources.reading(path):
-        if path.is_dir():
-            return sources.folder_pictures(path, on_progress)
-        if path.is_file() and path.suffix.lower() in (".tif", ".tiff"):
-            return Pictures(str(path), [path.name], lambda: iter([Item(0, path)]))
-        if path.is_file() and tarfile.is_tarfile(path):
-            return sources.Archive(path, is_tar=True).pictures(on_progress)
-        if path.is_file() and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
-            return sources.Archive(path).pictures(on_progress)
-    raise DataError(
-        f"{path} is not a source of pictures" if path.exists() else f"{path} does not exist",
-        *sources.unread_files([path.name] if path.exists() else []),
-        fix="Give a folder, a zip or a tar of pictures, a TIFF stack, a .npy or .npz array, or tfds:NAME.",
-    )
 
 
 def convert(
@@ -258,7 +239,7 @@ def _write(
     on_progress: Callable[[], None],
 ) -> Written:
     """Hand each decoded picture to the writer, and name those that are skipped."""
-    written, n_classes = Written(len(pictures.names)), len(plan.manifest.classes)
+    written = Written(len(pictures.names))
     places = np.full(len(pictures.names), -1)
     places[plan.order] = np.arange(len(plan.order))
     with Progress(f"Converting {pictures.title}", len(plan.order), "pictures") as progress:
@@ -266,12 +247,6 @@ def _write(
             name, side = pictures.names[number], plan.sides[number]
             if isinstance(image, np.ndarray):
                 label = label if plan.labels is None else int(plan.labels[number])
-                is_withheld = label == NO_CLASS and side == "test"
-                if n_classes and not 0 <= label < n_classes and not is_withheld:
-                    raise DataError(
-                        f"{pictures.title}, {name}: the label {label} is outside the {n_classes} classes",
-                        fix="Correct the label.",
-                    )
                 attributes = () if plan.attributes is None else plan.attributes[number].tolist()
                 writer.add(places[number], records.encode(records.Record(image, label, attributes)))
                 written.sides[number], written.own_keys[number] = side, key

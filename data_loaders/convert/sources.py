@@ -27,7 +27,7 @@ SIDECAR = re.compile(r"(.*/)?(dataset\.json|val_annotations\.txt)|.*\.cls")  # s
 # Files that may hold pictures which are not read: what their names match, what they are, and what to do.
 _UNREAD = (
     (r".*(-ubyte(\.gz)?|((data|test)_batch(_\d+)?|cifar-100-\w+/(train|test))(\.bin)?)", "dataset files",
-     "give --problem or SOURCE as mnist, fashion_mnist, cifar10 or tfds:NAME, with --data_dir; "
+     "use --data_dir with --problem mnist, fashion_mnist or cifar10, or with tfds:NAME; "
      "or save their images as a .npz"),
     (r".*\.(zip|tar|tgz|tar\.\w+|7z|rar)", "archives", "unpack them, each into a folder of its own"),
     (r".*\.np[yz]", "arrays", "give one of them as the source, or join them in one .npz"),
@@ -95,7 +95,25 @@ def unread_files(names: Sequence[str]) -> Iterator[str]:
             yield f"{len(found):,} {kind} ({short_list(found, 3)}): {fix}"
 
 
-def folder_pictures(folder: Path, on_progress: Callable[[], None]) -> Pictures:
+def list_pictures(path: Path, on_progress: Callable[[], None], within: str = "") -> Pictures:
+    """List the pictures of a folder, a TIFF stack, or an archive or a folder `within` it."""
+    with reading(path):
+        if path.is_dir():
+            return _folder_pictures(path, on_progress)
+        if path.is_file() and path.suffix.lower() in (".tif", ".tiff"):
+            return Pictures(str(path), [path.name], lambda: iter([Item(0, path)]))
+        if path.is_file() and tarfile.is_tarfile(path):
+            return Archive(path, within, is_tar=True).pictures(on_progress)
+        if path.is_file() and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
+            return Archive(path, within).pictures(on_progress)
+    raise DataError(
+        f"{path} is not a source of pictures" if path.exists() else f"{path} does not exist",
+        *unread_files([path.name] if path.exists() else []),
+        fix="Give a folder, a zip or a tar of pictures, a TIFF stack, a .npy or .npz array, or tfds:NAME.",
+    )
+
+
+def _folder_pictures(folder: Path, on_progress: Callable[[], None]) -> Pictures:
     pictures = Pictures(str(folder))
     for path in walk_files(folder):
         if is_picture(path):
@@ -167,15 +185,11 @@ def _zip_files(path: Path) -> Iterator[tuple[str, Callable[[], Content]]]:
 def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Content:
     if member.file_size > MAX_MEMBER_BYTES:
         return DataError(_TOO_LARGE)
-    if member.flag_bits & 1:
-        return DataError("it is encrypted; unpack the archive with its password first")
     try:
         with archive.open(member) as file:
             return file.read(member.file_size)
-    except NotImplementedError:
-        return DataError("its compression is unsupported; unpack the archive first")
     except _READING_ERRORS as error:
-        return DataError(str(error) or "it is truncated")
+        return DataError(f"{str(error) or 'it is truncated'}; try unpacking the archive first")
 
 
 def _tar_files(path: Path, linked: set[str]) -> Iterator[tuple[str, Callable[[], Content]]]:

@@ -20,6 +20,7 @@ from tests.data_loaders.originals import (
     write_tar,
 )
 from tfglow.data_loaders import classic
+from tfglow.data_loaders.convert import sources
 
 
 @pytest.mark.skipif(not DEBIAN_FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
@@ -70,7 +71,8 @@ def test_sizes_in_headers_and_archives_are_not_believed(tmp_path, monkeypatch):
     images = write_mnist(tmp_path) / "train-images-idx3-ubyte.gz"
     images.write_bytes(struct.pack(">4I", 2051, 2**32 - 1, 28, 28))
     assert "disagrees with its header" in refusal(opened, "mnist", "--data_dir", tmp_path)
-    monkeypatch.setattr(classic, "MAX_FILE_BYTES", 10_000)
+    for module in (classic, sources):
+        monkeypatch.setattr(module, "MAX_MEMBER_BYTES", 10_000)
     images.write_bytes(gzip.compress(bytes(20_000)))
     assert "more than the limit" in refusal(opened, "mnist", "--data_dir", tmp_path)
     assert "more than the limit" in refusal(opened, "cifar10", "--data_dir", write_cifar(tmp_path))

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict, fields
@@ -132,12 +131,9 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _open(source: str, data_dir: str, reading: Reading) -> Pictures:
-    path = Path(source).expanduser()
-    if source.startswith(TFDS_PREFIX) or (source in tfds.CLASSICS and not path.exists()):
+    if source.startswith(TFDS_PREFIX):
         return tfds.pictures(tfds.prepare(source.removeprefix(TFDS_PREFIX), data_dir, SingleProcess()))
-    if not path.exists() and re.fullmatch(r"\w+", source):  # a mistyped folder must not start a download
-        raise UsageError(f"{path} does not exist", fix=f"For the dataset of that name, write tfds:{source}.")
-    return open_pictures(path, reading)
+    return open_pictures(Path(source).expanduser(), reading)
 
 
 def _summary(report: Report, out: Path, shape: Shape) -> str:
