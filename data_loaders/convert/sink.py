@@ -1,9 +1,9 @@
 """Writing shards so that an unfinished set is never taken for a finished one."""
 
+import itertools
 import math
 import os
 import shutil
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,26 +20,27 @@ SKIPPED_FILE = "skipped.txt"
 SHARD_BYTES = 2**26
 MIN_SHARDS = 8  # the 2018 program needs a shard for each rank
 MAX_SHARDS = 9999
-_ENTRY = struct.Struct("<QQ")  # in a pile: a record's place in the order, and its length
 
 
 class ShardWriter:
     """Writes shards from records that come in any order, before their splits are known.
 
-    Each is appended to an unsorted file (a pile) of its neighbours, and `finish` sorts one pile at a time.
+    Each is appended to an unsorted file (a pile) of its neighbours, and `finish` empties one pile at a time.
     """
 
     def __init__(self, folder: Path, count: int, image_bytes: int, shards: int = 0) -> None:
-        self._folder, self._count, self._image_bytes, self._shards = folder, count, image_bytes, shards
-        self._piles = self._n_shards(count, 0)
+        self._folder, self._image_bytes, self._shards = folder, image_bytes, shards
+        self._piles = np.arange(count) * self._n_shards(count, 0) // count  # of each place
+        self._extents = np.zeros((count, 2), np.int64)  # each record's length, and its offset in its pile
 
     def add(self, place: int, record: bytes) -> None:
-        with (self._folder / f"{place * self._piles // self._count:04d}.pile").open("ab") as pile:
-            pile.write(_ENTRY.pack(place, len(record)) + record)
+        with (self._folder / f"{self._piles[place]}.pile").open("ab") as pile:
+            self._extents[place] = len(record), pile.tell()
+            pile.write(record)
 
     def finish(self, sides: np.ndarray, rr: int, on_progress: Callable[[], None]) -> dict[str, int]:
         """Write each record to the split that `sides` gives its place. Return each shard's count."""
-        paths, files = list[Path](), np.zeros(self._count, int)
+        paths, files = list[Path](), np.zeros(len(sides), int)
         for split in SPLITS:
             places = np.flatnonzero(sides == split)
             if places.size:
@@ -47,12 +48,13 @@ class ShardWriter:
                 folder.mkdir()
                 files[places] = len(paths) + np.arange(len(places)) * count // len(places)
                 paths += [folder / shard_name(split, rr, number, count) for number in range(count)]
-        for pile in sorted(self._folder.glob("*.pile")):
-            for place, record in _sorted_records(pile):
-                with paths[files[place]].open("ab") as shard:
-                    shard.write(record)
-                on_progress()
-            pile.unlink()
+        for number, in_pile in itertools.groupby(np.flatnonzero(sides != ""), self._piles.item):
+            with (self._folder / f"{number}.pile").open("rb") as pile:
+                for place in in_pile:
+                    with paths[files[place]].open("ab") as shard:
+                        shard.write(os.pread(pile.fileno(), *self._extents[place]))
+                    on_progress()
+            os.remove(pile.name)
         for path in paths:
             sync(path)
             on_progress()
@@ -97,12 +99,9 @@ def require_unused(out: Path, overwrite: bool = False) -> None:
         raise UsageError(f"{out} already is a file", fix="Name a new or an empty folder.")
     names = listing(out)
     others = [name for name in names if not _is_converted(out, name)]
-    if others:
+    if others or (names and not overwrite):
         fix = "Name a new or an empty folder. --overwrite replaces only an earlier conversion."
-        raise UsageError(f"{out} already holds {short_list(others, 3)}", fix=fix)
-    if names and not overwrite:
-        fix = "Name a new or an empty folder, or add --overwrite."
-        raise UsageError(f"{out} already holds {short_list(names, 3)}", fix=fix)
+        raise UsageError(f"{out} already holds {short_list(others or names, 3)}", fix=fix)
 
 
 def _is_converted(out: Path, name: str) -> bool:
@@ -137,13 +136,3 @@ def _locked(out: Path) -> Iterator[None]:
     finally:
         path.unlink(missing_ok=True)
         lock.release()
-
-
-def _sorted_records(pile: Path) -> Iterator[tuple[int, bytes]]:
-    with pile.open("rb") as source:
-        entries = []
-        for header in iter(lambda: source.read(_ENTRY.size), b""):
-            place, length = _ENTRY.unpack(header)
-            entries.append((place, source.seek(length, os.SEEK_CUR) - length, length))
-        for place, offset, length in sorted(entries):
-            yield place, os.pread(source.fileno(), length, offset)
