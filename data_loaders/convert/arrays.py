@@ -189,6 +189,7 @@ def _black_and_white(
 ) -> tuple[int, int] | None:
     """Return the values that become 0 and 255 in 8-bit pictures; or None, to keep the values as they are."""
     is_uint8 = all(array.dtype == np.uint8 for array in images)
+    usual = _RANGES[images[0].dtype.kind.replace("u", "i")]
 
     def rows() -> Iterator[np.ndarray]:
         return _rows(images, wanted.channels)
@@ -199,12 +200,14 @@ def _black_and_white(
     if is_uint8:
         ends = 0, 255
     elif wanted.way == "pictures":
-        ends = _value_range(images)
+        ends = next((each for each in usual if all(_lies_within(row, *each) for row in rows())), None)
+        if ends is None:
+            summary = f"{images[0].path} has values outside the usual ranges, so white is not known"
+            raise DataError(summary, fix="Leave out --read_as pictures, and they keep their values.")
         lossy = sum(not holds_8_bits(row, *ends) for row in rows())
         if lossy:
             notes.append(f"{lossy:,} images have more than 8 bits, and lose them. --read_as data keeps them.")
     else:
-        usual = _RANGES[images[0].dtype.kind.replace("u", "i")]
         ends = next((each for each in usual if all(holds_8_bits(row, *each) for row in rows())), None)
     if ends is None:
         return None
@@ -218,21 +221,8 @@ def _black_and_white(
     return ends
 
 
-def _value_range(images: list[StoredArray]) -> tuple[int, int]:
-    """Return black and white: the narrowest usual range that holds all values."""
-    low, high = math.inf, -math.inf
-    for array in images:
-        for number, row in enumerate(array.rows()):
-            if not np.isfinite(row).all():
-                raise DataError(f"image {number} of {array} has values that are not finite", fix="Remove it.")
-            low, high = min(low, float(row.min())), max(high, float(row.max()))
-    for black, white in _RANGES[images[0].dtype.kind.replace("u", "i")]:
-        if black - 1e-3 <= low and high <= white + 1e-3:
-            return black, white
-    raise DataError(
-        f"the values in {images[0].path} run from {low:g} to {high:g}, so black and white are not known",
-        fix="Leave out --read_as pictures, and they keep their values.",
-    )
+def _lies_within(row: np.ndarray, black: int, white: int) -> bool:
+    return black - 1e-3 <= float(row.min()) and float(row.max()) <= white + 1e-3
 
 
 def _pixels(row: np.ndarray, black: int, white: int) -> np.ndarray:

@@ -127,7 +127,7 @@ def test_what_cannot_be_read_is_called_unsupported(photo):
     twelve_bits = saved(photo, "JPEG").replace(b"\xff\xc0\0\x11\x08", b"\xff\xc1\0\x11\x0c")
     for data in (bands, twelve_bits, b"\xff\nJPEG XL", b"v/1\x01OpenEXR", b"<?xml?>\n<svg/>"):
         message = refusal(read_picture, data, SHAPE)
-        assert "unsupported" in message and "save it as PNG" in message and "damaged" not in message
+        assert "unsupported" in message and "save it as PNG" in message
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -27,10 +27,6 @@ _FORMATS = (
     "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000", "ICO", "PSD", "QOI",
     "PCX", "DIB", "TGA",
 )  # fmt: skip
-# How picture files start, for those that Pillow does not identify.
-_SIGNATURES = re.compile(
-    rb"\xff\xd8|\xff\n|BM|8BPS|P[1-7Ff]\s|v/1\x01|#\?R|%!PS|%PDF|....(ftyp|JXL |jP  )|.{128}DICM|.*<svg", re.S
-)
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.S)
 _PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"iCCP", b"eXIf")  # those that change what is seen
@@ -135,17 +131,14 @@ def _decode(file: str | os.PathLike[str] | bytes, side: int) -> np.ndarray:
         except DataError:
             raise
         except (OSError, ValueError, SyntaxError) as error:
-            is_unknown = isinstance(error, UnidentifiedImageError)
             if start.startswith(TIFF_SIGNATURES):
                 return _tiff_pixels(stream)
             if start.startswith(b"\x89PNG"):
                 return _pillow_pixels(_png_without_metadata(stream), side)
-            if start.startswith(b"\xff\xd8") and not is_unknown:
+            if start.startswith(b"\xff\xd8") and not isinstance(error, UnidentifiedImageError):
                 return _unended_jpeg_pixels(stream, side)
             if _needs_heic(start):
                 raise _NoHeic from error
-            if is_unknown and _SIGNATURES.match(start):
-                raise ValueError("its format is unsupported, or its header is cut short") from error
             raise
 
 
@@ -194,8 +187,6 @@ def _tiff_pixels(stream: BinaryIO) -> np.ndarray:
             raise DataError("it is truncated")
         if page.photometric not in (1, 2) or page.samplesperpixel > 4:  # 1 is grey, 2 is RGB
             raise ValueError(f"this kind of TIFF, with {page.samplesperpixel} channels, is unsupported")
-        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            raise ValueError("the compression of this TIFF is unsupported")
         require_memory(page.nbytes + 12 * page.size, "it", "")
         values = np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
         image = Image.fromarray(_to_8_bits(values))
@@ -255,7 +246,7 @@ def failure_reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
         return f"it has more than the limit of {MAX_PIXELS:,} pixels"
     if isinstance(error, UnidentifiedImageError):
-        return "it is damaged, or not a picture"
+        return f"it is damaged, unsupported or not a picture; {_SAVE_AS_PNG}"
     if isinstance(error, TfglowError):
         return error.summary
     if "truncated" in str(error).lower():

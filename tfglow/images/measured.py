@@ -64,6 +64,8 @@ def describe(file: File) -> Contents:
 
 def read_pages(file: File) -> Sequence[np.ndarray]:
     """Return each page of a file as `[H, W, C]`, with the values that it stores."""
+    import imagecodecs  # Pillow cuts deep colour to 8 bits, and stretches a JPEG 2000's 12 bits to 16
+
     with _opened(file) as stream:
         start = stream.read(512)
         stream.seek(0)
@@ -73,8 +75,6 @@ def read_pages(file: File) -> Sequence[np.ndarray]:
         check_pixels("it", height, width)
         stream.seek(0)
         if start.startswith(b"\x89PNG"):
-            import imagecodecs  # Pillow keeps only the high byte of 16-bit colour
-
             return [np.atleast_3d(imagecodecs.png_decode(stream.read()))[..., :channels]]
         header = _NETPBM.match(start)
         if header and int(header[4]) > 255:  # which Pillow would rescale
@@ -85,8 +85,6 @@ def read_pages(file: File) -> Sequence[np.ndarray]:
                 values = np.frombuffer(body, ">u2", count)
             return [values.reshape(height, width, channels)]
         if start.startswith(_JPEG_2000):
-            import imagecodecs  # Pillow stretches 12 bits to 16, and cuts colour to 8
-
             return [np.atleast_3d(imagecodecs.jpeg2k_decode(stream.read(), planar=False))]
         with Image.open(stream, formats=["PPM"]) as image:
             return [np.atleast_3d(np.asarray(image))]
