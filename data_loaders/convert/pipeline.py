@@ -24,7 +24,7 @@ from tfglow.data_loaders.convert.own_values import with_own_values
 from tfglow.data_loaders.convert.sides import Written, settle
 from tfglow.data_loaders.convert.sink import SKIPPED_FILE, ShardWriter, staged
 from tfglow.data_loaders.convert.sources import Item, Pictures, Reading
-from tfglow.data_loaders.dataset import SPLITS
+from tfglow.data_loaders.dataset import NO_CLASS, SPLITS
 from tfglow.data_loaders.shards import records
 from tfglow.data_loaders.shards.folder import resolution, write_manifest
 from tfglow.errors import MAX_NAMED, DataError, UsageError
@@ -239,7 +239,7 @@ def _write(
     on_progress: Callable[[], None],
 ) -> Written:
     """Hand each decoded picture to the writer, and name those that are skipped."""
-    written = Written(len(pictures.names))
+    written, n_classes = Written(len(pictures.names)), len(plan.manifest.classes)
     places = np.full(len(pictures.names), -1)
     places[plan.order] = np.arange(len(plan.order))
     with Progress(f"Converting {pictures.title}", len(plan.order), "pictures") as progress:
@@ -247,6 +247,12 @@ def _write(
             name, side = pictures.names[number], plan.sides[number]
             if isinstance(image, np.ndarray):
                 label = label if plan.labels is None else int(plan.labels[number])
+                is_withheld = label == NO_CLASS and side == "test"
+                if n_classes and not 0 <= label < n_classes and not is_withheld:  # now, and not in training
+                    raise DataError(
+                        f"{pictures.title}, {name}: the label {label} is outside the {n_classes} classes",
+                        fix="Correct the label.",
+                    )
                 attributes = () if plan.attributes is None else plan.attributes[number].tolist()
                 writer.add(places[number], records.encode(records.Record(image, label, attributes)))
                 written.sides[number], written.own_keys[number] = side, key
