@@ -27,6 +27,8 @@ from tfglow.layers.condition import Condition, Conditioner
 from tfglow.layers.couplings import BoundedCoupling, MixtureCoupling
 from tfglow.layers.pixels import Logit, VariationalDequantization
 from tfglow.layers.residual import ResidualNetwork
+from tfglow.layers.shortcut import ShortcutNetwork
+from tfglow.layers.splits import splitting_matrices
 from tfglow.system.host import require_memory
 from tfglow.tfops import Factors, Tensor
 
@@ -147,6 +149,7 @@ class Network(NamedTuple):
     """The coupling network, NN() of table 1: 3x3, 1x1 and 3x3 convolutions.
 
     This is its only definition: training, initialisation, checkpoints and the memory plan follow it.
+    `--recipe modern` and the auto preset take another, unless they are given `--network glow`.
     """
 
     first: Linear
@@ -462,10 +465,13 @@ def change_of_variables(latents: Sequence[Tensor], log_det: Tensor) -> Tensor:
 def new_mixer(new: Layers, config: ModelConfig, channels: int) -> Reordering | PlainMatrix | LUMatrix:
     if config.permutation in (Permutation.REVERSE, Permutation.SHUFFLE):
         return Reordering.create(new, channels, shuffle=config.permutation == Permutation.SHUFFLE)
-    rotations = new.store.rotations(config.depth, channels)
+    if config.starts_as_splits:
+        matrices = splitting_matrices(config.depth, channels, config.image_shape[2])
+    else:
+        matrices = new.store.rotations(config.depth, channels)
     if config.permutation == Permutation.CONVOLUTION:
-        return PlainMatrix(new.add("invconv/W", rotations))
-    return LUMatrix.create(new, rotations)
+        return PlainMatrix(new.add("invconv/W", matrices))
+    return LUMatrix.create(new, matrices)
 
 
 def new_network(new: Layers, config: ModelConfig, channels: int) -> Any:
@@ -474,7 +480,7 @@ def new_network(new: Layers, config: ModelConfig, channels: int) -> Any:
     if config.residual_blocks:
         return ResidualNetwork.create(new.below("ResidualNetwork"), *sizes, config.residual_blocks)
     # Another class's weights go under its own name, so that they never load into the wrong network.
-    kind = config.network or Network
+    kind = config.network or (ShortcutNetwork if config.shortcut else Network)
     return kind.create(new.below("f1" if kind is Network else kind.__name__), *sizes)
 
 

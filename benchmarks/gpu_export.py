@@ -17,7 +17,7 @@ from tfglow.engine.graphs import Program, tensors_in
 from tfglow.engine.runtime import exact_float32
 from tfglow.model import Glow
 from tfglow.training.gradient import MicroBatch
-from tfglow.training.optimizer import OPTIMIZERS
+from tfglow.training.optimizer_names import OPTIMIZERS
 from tfglow.training.plan import GIB, Plan, make_plan
 from tfglow.training.step import Step
 

@@ -13,7 +13,7 @@ from tfglow.data_loaders import Batch
 from tfglow.engine import weights
 from tfglow.engine.compute import USUAL, Compute
 from tfglow.engine.runtime import exact_float32
-from tfglow.training.optimizer import OPTIMIZERS
+from tfglow.training.optimizer_names import OPTIMIZERS
 from tfglow.training.plan import Plan
 from tfglow.training.step import Step
 

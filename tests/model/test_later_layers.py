@@ -20,6 +20,7 @@ COUPLINGS = {
     "bounded": dict(scale_bound=0.1),
     "mixture": dict(components=3),
     "residual": dict(residual_blocks=2),
+    "shortcut": dict(shortcut=True),
 }
 
 

@@ -7,6 +7,7 @@ import shlex
 import numpy as np
 import pytest
 
+import tfglow
 from tests.support import TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
 from tfglow.config.flags import as_command_line, parse_flags
@@ -23,7 +24,7 @@ CPU, GPUS = Devices(1, 2, False), Devices(8, 4, True)
 def choices(shape=(32, 32, 3), count=500, devices=CPU, **given):
     resolved = resolve({Origin.ARGUMENT: {"preset": "auto", "problem": "custom"} | given})
     resolved = resolved.add(Origin.AUTO, auto.choose_images(shape, resolved.settings, devices))
-    task = auto.Task(count, count // 10, shape, False)
+    task = auto.Task(count, count // 10, shape, False, share_at_the_ends=0.0)
     return auto.choose_training(resolved, task, devices).values_from(Origin.AUTO)
 
 
@@ -77,6 +78,22 @@ def test_a_given_flag_is_not_overruled():
         "max_passes",
         "augment",
     }
+
+
+@pytest.mark.parametrize(("black_rows", "logit"), [(0, 0), (4, 1e-6)])
+def test_only_data_with_much_black_or_white_gets_the_logit_and_learned_noise(black_rows, logit):
+    images = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 1), np.uint8)
+    images[:, :black_rows] = 0
+    glow = tfglow.create((8, 8, 1))
+    glow.fit(images, n_levels=1, n_batch_init=1, max_steps=1)
+    assert glow.settings.logit == logit
+    assert glow.settings.dequantization == ("variational" if logit else "uniform")
+
+
+@pytest.mark.quick
+def test_the_2018_recipe_gets_none_of_the_later_options():
+    settings = Settings.from_json(choices(count=10**5, recipe="2018"))
+    assert (settings.format_version, settings.optimizer, settings.conv_init) == (1, "adam", "rotations")
 
 
 @pytest.mark.quick

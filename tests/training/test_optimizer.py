@@ -4,7 +4,8 @@ import tensorflow as tf
 
 from tfglow.config.settings import Settings
 from tfglow.errors import UsageError
-from tfglow.training.optimizer import OPTIMIZERS, Optimizer
+from tfglow.training.optimizer import Optimizer
+from tfglow.training.optimizer_names import OPTIMIZERS
 
 pytestmark = pytest.mark.quick
 START, BETA2, LR = np.array([1.0, -2.0, 0.5]), 0.9, 0.1

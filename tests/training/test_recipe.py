@@ -1,13 +1,16 @@
 """--recipe, and runs with all the options beside the 2018 model."""
 
 import json
+import runpy
 
 import numpy as np
 import pytest
 
+import tfglow
 from tests.support import ROOT, TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
 from tfglow.config.flags import ignored_flags, parse_flags
+from tfglow.config.own_code import OwnCode
 from tfglow.config.resolver import Origin, settings_of
 from tfglow.config.settings import Settings
 from tfglow.errors import CheckpointError, UsageError
@@ -43,6 +46,15 @@ def test_flags_win_over_the_preset_and_that_over_the_recipe():
 def test_wrong_options_are_refused(flags, message):
     with pytest.raises(UsageError, match=message):
         settings_of(flags).model_config()
+
+
+@pytest.mark.quick
+def test_a_network_class_wins_over_the_recipes_network_but_not_over_the_flag():
+    own = runpy.run_path(str(ROOT / "examples/own_network.py"))["Residual"]
+    assert tfglow.create((8, 8, 3), network=own, recipe="modern").config.network is own
+    flags = OwnCode(network=own).flags({"network": "shortcut"})
+    with pytest.raises(UsageError, match="both --network shortcut and a network class"):
+        settings_of(flags).model_config(own)
 
 
 @pytest.mark.quick
@@ -91,4 +103,4 @@ def test_every_option_resumes_exactly_and_on_other_ranks(tmp_path):
     np.testing.assert_equal(read_model(tmp_path / "parts").weights, read_model(tmp_path / "whole").weights)
     assert train("ranks", 6, ranks=2) == pytest.approx(whole, rel=1e-4)
     for name in ("config.json", "checkpoints/best/checkpoint.json"):
-        assert json.loads((tmp_path / "whole" / name).read_text())["version"] == 2
+        assert json.loads((tmp_path / "whole" / name).read_text())["version"] == 3

@@ -45,7 +45,7 @@ def test_each_origin_wins_over_the_ones_before_it_and_is_recorded():
     expected = {
         "beta1": (0.9, "default"),
         "image_size": (32, "problem"),
-        "optimizer": ("adam", "recipe"),
+        "clip_norm": (5.0, "recipe"),
         "flow_coupling": (2, "preset"),
         "lr": (0.5, "config file"),
         "width": (9, "command line"),

@@ -1,7 +1,7 @@
 """The architecture of a model: its sizes and options, with their limits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
@@ -82,6 +82,9 @@ class ModelConfig:
     scale_bound: float = 0.0  # on the logs of the couplings' and the priors' scales; 0 is 2018's sigmoid
     components: int = 0  # of a mixture coupling; 0: additive or affine
     residual_blocks: int = 0  # 0: the 2018 network
+    shortcut: bool = False  # the 2018 network, with a path around its ReLUs
+    # How fresh 1x1 convolutions start. Models that differ only in this take each other's weights.
+    starts_as_splits: bool = field(default=False, compare=False)
     noise_depth: int = 0  # steps of the flow that learns the dequantisation's noise; 0: uniform noise
     class_channels: int = 0  # of the class's learned picture, which joins the context
     units: Units = PICTURES  # of the images that the model takes and gives
@@ -104,8 +107,9 @@ class ModelConfig:
             raise UsageError(
                 f"--logit {self.logit} is out of range", fix=f"Give 0, or {LEAST_LOGIT} up to 0.5."
             )
-        if self.network and self.residual_blocks:
-            raise UsageError("both --network residual and a network class are given", fix="Give one.")
+        if self.network and (self.residual_blocks or self.shortcut):
+            name = "shortcut" if self.shortcut else "residual"
+            raise UsageError(f"both --network {name} and a network class are given", fix="Give one.")
 
     def noise_config(self) -> Self:
         """Return the one-level flow of variational dequantisation. Its context is the squeezed image."""

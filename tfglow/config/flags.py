@@ -113,7 +113,7 @@ def ignored_flags(resolved: Resolved, ranks: int) -> list[str]:
     if settings.global_batch:
         reasons["n_batch_train"] = "--global_batch sets the batch"
     if settings.restore_path:
-        reasons["n_batch_init"] = "the weights come from --restore_path"
+        reasons["n_batch_init"] = reasons["conv_init"] = "the weights come from --restore_path"
     if settings.n_levels == 1:
         reasons["overlap"] = "the model has one level"
     if ranks == 1:
@@ -123,6 +123,8 @@ def ignored_flags(resolved: Resolved, ranks: int) -> list[str]:
         reasons["noise_depth"] = "it is for --dequantization variational"
     if settings.network != "residual":
         reasons["blocks"] = "it is for --network residual"
+    if settings.flow_permutation < 2:
+        reasons["conv_init"] = "it is for --flow_permutation 2 or 3"
     if settings.flow_coupling != 2:
         reasons["components"] = "it is for --flow_coupling 2"
     for name in ("epochs_warmup", "epochs_full_valid", "epochs_full_sample"):

@@ -32,14 +32,18 @@ class OwnCode:
             )
 
     def flags(self, given: Flags) -> Flags:
-        """Return the flag by which a run remembers the optimiser's class, unless one was given against it."""
+        """Return the flags that go with the classes, beside those that were given.
+
+        A network's class sets a recipe's network aside, and a run remembers its optimiser's class by name.
+        """
+        flags = {"network": given.get("network", "glow")} if self.network else {}
         if self.optimizer is None:
-            return {}
+            return flags
         name = OWN_PREFIX + self.optimizer.__name__
         if given.get("optimizer", name) != name:
             both = f"--optimizer {given['optimizer']} and the class {self.optimizer.__name__}"
             raise UsageError(f"both {both} are given", fix="Give one.")
-        return {"optimizer": name}
+        return flags | {"optimizer": name}
 
     def require_optimizer(self, settings: Settings) -> None:
         """Raise UsageError if the settings name an optimiser's class that was not given."""

@@ -23,9 +23,12 @@ RECIPES: dict[str, Flags] = {
     "2018": {},
     "modern": dict(
         flow_coupling=1, learntop=True, logit=1e-6, scale_bound=USUAL_SCALE_BOUND,
-        dequantization="variational", optimizer="adam", clip_norm=5.0, lr_schedule="cosine", warmup_steps=100,
+        dequantization="variational", network="shortcut", conv_init="splits", optimizer="soap", clip_norm=5.0,
+        lr_schedule="cosine", warmup_steps=100,
     ),
 }  # fmt: skip
+# The recipe's logit and learned noise pay where many pixels are pure black or white. In photographs few are.
+FOR_PHOTOGRAPHS: Flags = dict(logit=0.0, dequantization="uniform")
 
 PRESETS: dict[str, Flags] = {
     # Few bits and a level more than usual buy the most recognisable samples for a few minutes of CPU.
@@ -47,12 +50,19 @@ PRESETS: dict[str, Flags] = {
     "fashion-mnist": dict(
         problem="fashion_mnist", image_size=28, channels=1, recipe="modern", flow_coupling=2, width=48,
         depth=12, n_levels=2, global_batch=32, lr=0.004, n_train=46000, polyak_epochs=0.1, max_minutes=30,
+        network="glow", conv_init="rotations", optimizer="adam",
+    ),
+    # Sized for at most an hour on two cores.
+    "cifar10-hour": dict(
+        problem="cifar10", image_size=32, dal=0, recipe="modern", **FOR_PHOTOGRAPHS, width=112, depth=16,
+        n_levels=2, scale_bound=1.0, global_batch=16, lr=0.003, warmup_steps=200, polyak_epochs=0.1,
+        max_minutes=60, valid_steps=1000, sample_steps=4000, n_test=500, sample_grid=8,
     ),
     # The networks, mixtures, batch and rate of Flow++'s CIFAR-10 model, without its attention or dropout.
     # It has nine couplings; Glow's two levels are equally deep, so this has ten.
     "cifar10-modern": dict(
         problem="cifar10", image_size=32, dal=0, recipe="modern", logit=0.05, flow_coupling=2, components=32,
         network="residual", blocks=10, width=96, depth=5, n_levels=2, noise_depth=4, global_batch=64,
-        lr=0.0003, warmup_steps=2000, clip_norm=1.0, epochs=400,
+        lr=0.0003, warmup_steps=2000, clip_norm=1.0, epochs=400, conv_init="rotations", optimizer="adam",
     ),
 }  # fmt: skip

@@ -118,7 +118,11 @@ class Settings:
         choices=("uniform", "variational"))
     noise_depth: int = flag(2, MODEL, "flow steps of variational dequantisation", least=1, most=MAX_DEPTH)
     network: str = flag(
-        "glow", MODEL, "the coupling network: 2018's, or gated residual", choices=("glow", "residual"))
+        "glow", MODEL, "the coupling network: 2018's, that with a path around its ReLUs, or gated residual",
+        choices=("glow", "shortcut", "residual"))
+    conv_init: str = flag(
+        "rotations", RUN, "how 1x1 convolutions start: at random, or as splits of the pixels and the colours",
+        choices=("rotations", "splits"))
     blocks: int = flag(1, MODEL, "gated blocks of a residual network", least=1, most=MAX_BLOCKS)
     components: int = flag(2, MODEL, "logistics in a mixture coupling", least=2, most=MAX_COMPONENTS)
     condition: str = flag(
@@ -142,7 +146,7 @@ class Settings:
     max_passes: float = flag(0.0, JOB, "end after this many passes over the data; 0 is no limit", least=0)
     patience: int = flag(0, JOB, "end after this many validations without a new best; 0 is never", least=0)
 
-    optimizer: str = flag("adamax", RUN, "the update rule", choices=OPTIMIZERS_OF_2018)
+    optimizer: str = flag("adamax", RUN, "the update rule", choices=(*OPTIMIZERS_OF_2018, "soap"))
     lr: float = flag(0.001, JOB, "learning rate after the warm-up", least=0)
     lr_schedule: str = flag(
         "constant", JOB, "after the warm-up; cosine falls to a hundredth of --lr at the run's end",
@@ -259,7 +263,7 @@ class Settings:
     @property
     def format_version(self) -> int:
         """The version of the files that store this model: the oldest whose readers understand it."""
-        if self.optimizer not in OPTIMIZERS_OF_2018:
+        if self.optimizer not in OPTIMIZERS_OF_2018 or self.network == "shortcut":
             return 3
         return 2 if self.later_options else 1
 
@@ -324,6 +328,8 @@ class Settings:
             scale_bound=self.scale_bound,
             components=self.components if self.flow_coupling == 2 else 0,
             residual_blocks=self.blocks if self.network == "residual" else 0,
+            shortcut=self.network == "shortcut",
+            starts_as_splits=self.conv_init == "splits",
             noise_depth=self.noise_depth if self.dequantization == "variational" else 0,
             class_channels=CLASS_CHANNELS if self.condition == "couplings" else 0,
             units=self.units,

@@ -12,6 +12,7 @@ from tfglow.errors import MAX_NAMED, CheckpointError
 STEP = "*"  # in a name, stands for the index along the variable's first axis
 BESIDE_THE_NETWORK = ("actnorm_center", "actnorm_scale", "invconv", "shuffle")  # in a step
 OWN_LAYER = "layer"  # in a step, stands before the class of `ModelConfig.layer`
+NETWORK_FLAGS = {"f1": "glow", "ShortcutNetwork": "shortcut", "ResidualNetwork": "residual"}  # by their names
 
 T = TypeVar("T")
 
@@ -164,10 +165,10 @@ def _remedy(variables: Mapping[str, tf.Variable], named: Mapping[str, np.ndarray
     network, layer = _classes(named)
     own_network, own_layer = _classes(variables)
     from_python = "From Python, give {} to tfglow.load or train.main."
-    if {network, own_network} == {"ResidualNetwork", "f1"}:
-        return f"Use --network {'glow' if network == 'f1' else 'residual'}, as they were trained with."
+    if network != own_network and {network, own_network} <= NETWORK_FLAGS.keys():
+        return f"Use --network {NETWORK_FLAGS[network]}, as they were trained with."
     if network and network != own_network:
-        wanted = "no network" if network == "f1" else f"network={network}"
+        wanted = "no network" if network in NETWORK_FLAGS else f"network={network}"
         return "They are of another coupling network. " + from_python.format(wanted)
     if layer != own_layer:
         wanted = f"layer={layer}" if layer else "no layer"

@@ -102,7 +102,7 @@ def create(
     values = {"problem": "custom", **settings, "image_size": str(Size(height, width)), "channels": channels}
     if settings.get("preset", AUTO) not in PRESETS:
         values.setdefault("n_levels", default_levels(values))
-    whole = settings_of(values)
+    whole = settings_of(values | own.flags(values))
     weights = 4 * whole.model_config(own.network, own.layer).estimate_weights()
     require_memory(weights, "the weights", "Use a smaller width, depth or n_levels.")
     stored = StoredModel(whole, Schedule.plan(whole, 1), {}, 0, IN_MEMORY, network=network, layer=layer)

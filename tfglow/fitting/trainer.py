@@ -13,7 +13,8 @@ from tfglow.errors import UsageError
 from tfglow.inference import LoadedGlow
 from tfglow.ranges import check_number
 from tfglow.system.host import free_host_memory, usable_cores
-from tfglow.training.optimizer import OPTIMIZERS, Adam
+from tfglow.training.optimizer import Adam
+from tfglow.training.optimizer_names import OPTIMIZERS
 from tfglow.training.plan import cpu_streams, make_plan
 from tfglow.training.step import Step
 

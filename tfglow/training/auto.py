@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from tfglow.config.architecture import Size
-from tfglow.config.presets import RECIPES
+from tfglow.config.presets import FOR_PHOTOGRAPHS, RECIPES
 from tfglow.config.problems import get_problem
 from tfglow.config.resolver import Origin, Resolved
 from tfglow.config.schedule import Schedule
@@ -20,15 +20,30 @@ DEFAULT_MINUTES = 10.0
 LARGEST_OWN_SIDE = 128  # larger pictures are shrunk
 # What a short run needs under any --recipe.
 BASICS = dict(flow_coupling=1, learntop=True, optimizer="adam", clip_norm=5.0, lr_schedule="cosine")
-# Widths and depths, from the cheapest to the paper's. In a short run, depth buys more than width.
-MODELS = (
-    (16, 4), (16, 8), (32, 8), (32, 12), (32, 16), (48, 16), (64, 16),
-    (96, 16), (128, 24), (256, 32), (512, 32),
-)  # fmt: skip
-# What suits a model of width 32 and depth 8. With its size, the steps rise and the rate falls, by the root.
-BASE_SIZE, BASE_STEPS, BASE_LR = 32 * 8, 2000, 0.005
+BASE_SIZE = 32 * 8  # a width times a depth; see `Scaling`
+MOST_AT_THE_ENDS = 0.05  # the share of pure black and white up to which data counts as photographs
+DEEP, DEEP_SCALE_BOUND = 12, 1.0  # the steps' scales multiply, so many steps need a tighter bound
 VALUES_PER_WEIGHT = 4  # a model is too large if the data has fewer pixel values than this for each weight
 MOST_PASSES, FEWEST_STEPS_A_PASS = 400, 8
+
+
+class Scaling(NamedTuple):
+    """What suits an optimiser. From `BASE_SIZE` on, the steps rise and the rate falls, by the size's root."""
+
+    models: tuple[tuple[int, int], ...]  # widths and depths, from the cheapest to the paper's
+    steps: int
+    lr: float
+
+
+# In a short run with Adam, depth buys more than width. SOAP makes good use of a width sooner.
+FOR_ADAM = Scaling(
+    ((16, 4), (16, 8), (32, 8), (32, 12), (32, 16), (48, 16), (64, 16), (96, 16), (128, 24), (256, 32),
+     (512, 32)), steps=2000, lr=0.005,
+)  # fmt: skip
+FOR_SOAP = Scaling(
+    ((16, 4), (16, 8), (32, 8), (48, 8), (64, 8), (64, 12), (96, 12), (112, 16), (128, 24), (256, 32),
+     (512, 32)), steps=1200, lr=0.008,
+)  # fmt: skip
 
 
 class Task(NamedTuple):
@@ -38,6 +53,7 @@ class Task(NamedTuple):
     n_validation: int
     own_shape: Shape | None  # of a stored image, where that was looked at
     fine_tuning: bool
+    share_at_the_ends: float  # of its values, in the model's first or last level
 
 
 def choose_images(own: Shape, settings: Settings, devices: Devices) -> Flags:
@@ -59,7 +75,7 @@ def choose_images(own: Shape, settings: Settings, devices: Devices) -> Flags:
 
 def choose_training(resolved: Resolved, task: Task, devices: Devices) -> Resolved:
     """Add the model and the schedule for data of the resolved shape, around the flags that are set."""
-    n_train, n_validation, own, fine_tuning = task
+    n_train, n_validation, own, fine_tuning, share_at_the_ends = task
     settings = resolved.settings
     size = settings.known_size
 
@@ -73,6 +89,9 @@ def choose_training(resolved: Resolved, task: Task, devices: Devices) -> Resolve
         variety *= math.prod(max(1, 2 * whole // side - 1) for whole, side in zip(own, size, strict=False))
     choose(recipe="modern")
     choose(**BASICS | RECIPES[settings.recipe])
+    like_photographs = settings.recipe == "modern" and share_at_the_ends <= MOST_AT_THE_ENDS
+    if like_photographs:
+        choose(**FOR_PHOTOGRAPHS)
     if get_problem(settings.problem).augmentations:
         choose(dal=0)
     choose(n_levels=_levels(size, devices), global_batch=_batch(size, variety, devices))
@@ -80,11 +99,13 @@ def choose_training(resolved: Resolved, task: Task, devices: Devices) -> Resolve
     if not settings.has_step_limit:
         choose(max_minutes=DEFAULT_MINUTES, max_passes=MOST_PASSES * (variety // n_train))
     choose(**_model(resolved, n_train, variety, devices))
+    if like_photographs and settings.depth >= DEEP:
+        choose(scale_bound=DEEP_SCALE_BOUND)
     if settings.deterministic and resolved.origins["max_minutes"] is Origin.AUTO:  # the clock never repeats
         choose(max_steps=_expected_steps(settings, n_train, devices), max_minutes=0)
 
     schedule, steps = Schedule.plan(settings, devices.ranks), _expected_steps(settings, n_train, devices)
-    lr = BASE_LR / max(1, _growth(settings)) / (4 if fine_tuning else 1)
+    lr = _scaling(settings).lr / max(1, _growth(settings)) / (4 if fine_tuning else 1)
     choose(lr=_rounded(lr), warmup_steps=min(max(steps // 50, 50), 1000, steps // 4))
     memory = min(max(steps // 20, 50), 1000)  # steps, of the second moment and the EMA
     choose(polyak_epochs=_rounded(memory / schedule.steps_per_epoch))
@@ -115,17 +136,22 @@ def _batch(size: Size, variety: int, devices: Devices) -> int:
 def _model(resolved: Resolved, n_train: int, variety: int, devices: Devices) -> Flags:
     """Return the largest model that neither the time nor the data is too small for."""
     values = variety * resolved.settings.known_size.area * resolved.settings.channels
-    best = MODELS[0]
-    for width, depth in MODELS[1:]:
+    scaling = _scaling(resolved.settings)
+    best = scaling.models[0]
+    for width, depth in scaling.models[1:]:
         trial = resolved.add(Origin.AUTO, {"width": width, "depth": depth}).settings
         if trial.max_minutes:
             steps = 60 * trial.max_minutes / step_seconds(trial, devices)
         else:
-            steps = max(BASE_STEPS, _expected_steps(trial, n_train, devices))
-        has_steps = steps >= BASE_STEPS * _growth(trial)
+            steps = max(scaling.steps, _expected_steps(trial, n_train, devices))
+        has_steps = steps >= scaling.steps * _growth(trial)
         if has_steps and values >= VALUES_PER_WEIGHT * trial.model_config().estimate_weights():
             best = width, depth
     return {"width": best[0], "depth": best[1]}
+
+
+def _scaling(settings: Settings) -> Scaling:
+    return FOR_SOAP if settings.optimizer == "soap" else FOR_ADAM
 
 
 def _growth(settings: Settings) -> float:

@@ -25,7 +25,7 @@ from tfglow.errors import CheckpointError, DataError
 from tfglow.model import Glow
 from tfglow.system.communicator import share
 from tfglow.system.threads import prefetch
-from tfglow.training.optimizer import OPTIMIZERS
+from tfglow.training.optimizer_names import OPTIMIZERS
 from tfglow.training.plan import make_plan, require_an_image_each, streams_of_job
 from tfglow.training.run import Run
 from tfglow.training.step import StagedBatch, Step, StepResult

@@ -178,9 +178,6 @@ class Adamax(Adam):
         )
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamax": Adamax, "adam": Adam, "adam2": Adam2}
-
-
 def blend(average: tf.Variable, value: tf.Tensor, decay: float) -> None:
     """Set average = decay * average + (1 - decay) * value, in two passes over memory."""
     share = np.float32(1) - np.float32(decay)

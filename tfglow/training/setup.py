@@ -3,6 +3,8 @@
 import math
 from pathlib import Path
 
+import numpy as np
+
 from tfglow.checkpoints.checkpoint import MAX_JSON_BYTES, names_fit
 from tfglow.checkpoints.reading import read_model_manifest
 from tfglow.cluster import Job, World
@@ -28,6 +30,7 @@ from tfglow.training.stored_settings import find_stored
 from tfglow.training.timetable import require_an_end, require_repeatable
 
 NO_ARRAYS = ArrayData()
+SURVEYED_IMAGES = 128
 
 
 def start_job(asked: Resolved, report_dir: Path | None) -> Job:
@@ -96,7 +99,8 @@ def open_job(
     resolved = world.together(lambda: _with_data(resolved, source))
     if is_auto:
         counts = len(source.splits["train"]), len(source.splits["validation"])
-        task = auto.Task(*counts, own, fine_tuning=started_from is not None)
+        at_the_ends = world.from_rank_0(lambda: _share_at_the_ends(source, resolved.settings))
+        task = auto.Task(*counts, own, started_from is not None, at_the_ends)
         resolved = world.together(lambda: auto.choose_training(resolved, task, devices))
     if fingerprint is None:
         resolved = _with_a_steady_step(resolved, world)
@@ -132,6 +136,18 @@ def _with_data(resolved: Resolved, source: Source) -> Resolved:
     filled = filled.for_values(source.units, choose_bits=resolved.origins["n_bits_x"] is Origin.DEFAULT)
     found = {name: value for name, value in filled.to_json().items() if value != resolved.values[name]}
     return resolved.add(Origin.DATA, found)
+
+
+def _share_at_the_ends(source: Source, settings: Settings) -> float:
+    """Return the share of values in the model's first or last level, as some training images show."""
+    split = source.splits["train"]
+    indices = np.unique(np.arange(SURVEYED_IMAGES) * len(split) // SURVEYED_IMAGES)
+    shares = []
+    for index in indices:  # one at a time, as they may be large
+        image, _ = split.read(np.array([index]), np.full((1, 2), 0.5))
+        levels = settings.units.levels(image, settings.n_bits_x)
+        shares.append(np.mean((levels == 0) | (levels == 2**settings.n_bits_x - 1)))
+    return float(np.mean(shares))
 
 
 def _with_a_steady_step(resolved: Resolved, world: World) -> Resolved:
