@@ -36,6 +36,7 @@ from tfglow.images.pictures import write_picture
 MARGIN = 0.1
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def by_hand(width: int, depth: int, levels: int, batch: int, lr: str) -> str:
@@ -158,13 +159,13 @@ def run(trial: Trial, folder: Path, cores: list[int]) -> dict[str, object]:
     return figures
 
 
-def side_by_side(work: Callable[[T, list[int]], float], cases: list[T], cores_each: int) -> list[float]:
+def side_by_side(work: Callable[[T, list[int]], R], cases: list[T], cores_each: int) -> list[R]:
     """Return `work(case, cores)` for each case, with as many at once as there are cores for."""
     cores, idle = sorted(os.sched_getaffinity(0)), queue.SimpleQueue[list[int]]()
     for first in range(0, len(cores) - cores_each + 1, cores_each):
         idle.put(cores[first : first + cores_each])
 
-    def on_idle_cores(case: T) -> float:
+    def on_idle_cores(case: T) -> R:
         mine = idle.get()
         try:
             return work(case, mine)
