@@ -1,4 +1,4 @@
-"""Virtual environments for what the benchmarks run beside tfglow: JAX, and normflows on PyTorch.
+"""Virtual environments for what the benchmarks run beside tfglow: JAX, and normflows and timm on PyTorch.
 
 `python environments.py NAME` makes one, and prints its Python.
 """

@@ -85,7 +85,7 @@ class Batch(NamedTuple):
 
     images: np.ndarray  # [N,H,W,C], in the data's own type
     labels: np.ndarray  # int32 [N]
-    noise: np.ndarray  # float32 [N,H,W,C], in [0, 2^-bits)
+    noise: np.ndarray  # float32 [N,H,W,C], in [0, 2^-bits); plus the Gaussian noise of --noise
 
 
 def typical_shape(shapes: Iterable[Shape]) -> Shape:
@@ -143,6 +143,7 @@ class Dataset:
         self._augmentations = get_problem(settings.problem).augmentations[: settings.dal]
         self._turns = {"flip", "rotate90"}.intersection(settings.augment.split(","))
         self._needs_labels = settings.ycond
+        self._deviation, self._label_dropout = settings.noise, settings.label_dropout
         self.image_shape = source.image_shape
         self.units = settings.for_values(source.units).units
         self.fingerprint = source.fingerprint
@@ -212,7 +213,11 @@ class Dataset:
         """Return these positions of the endless, shuffled, augmented stream."""
         self._require_memory(positions)  # before their numbers fill it
         indices = order.records_at(positions, self.n_train, self._seed)
-        return self._batch("train", self._source.splits["train"], indices, positions, augmented=True)
+        batch = self._batch("train", self._source.splits["train"], indices, positions, augmented=True)
+        if not self._label_dropout:
+            return batch
+        labels = order.drop_labels(batch.labels, positions.start, self._label_dropout, self._seed)
+        return batch._replace(labels=labels)
 
     def validation_batch(self, indices: range) -> Batch:
         """Return these of the images that training validates on."""
@@ -279,6 +284,8 @@ class Dataset:
         self._require_memory(positions)
         number = int(name != "train")
         noise = order.noise_at(positions, self.image_shape, self._n_bits, self._seed, number)
+        if self._deviation:
+            noise += self._deviation * order.gaussian_at(positions, self.image_shape, self._seed, number)
         if not positions:
             return Batch(np.empty(noise.shape, self.units.dtype), np.empty(0, np.int32), noise)
         draws = order.uniform_at(positions, DRAWS, self._seed, order.Stream.DRAWS, number)

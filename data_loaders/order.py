@@ -6,6 +6,7 @@ which NumPy keeps fixed, and none of `Generator`'s methods, which it does not.
 
 import functools
 import math
+import statistics
 from enum import IntEnum
 
 import numpy as np
@@ -23,6 +24,8 @@ class Stream(IntEnum):
     CONVERSION = 5
     TURNS = 6
     TILES = 7
+    GAUSSIAN = 8
+    DROPPED_LABELS = 9
 
 
 def records_at(positions: range, count: int, seed: int) -> np.ndarray:
@@ -50,6 +53,19 @@ def noise_at(positions: range, shape: tuple[int, ...], n_bits: int, seed: int, s
     return np.multiply(bits, np.float32(2.0 ** -(16 + n_bits)), dtype=np.float32).reshape(-1, *shape)
 
 
+def gaussian_at(positions: range, shape: tuple[int, ...], seed: int, split: int) -> np.ndarray:
+    """Return float32 standard normal noise, each value one of 65,536 that are equally likely."""
+    size = math.prod(shape)
+    bits = random_words(positions, -(-size // 4), seed, Stream.GAUSSIAN, split).view("<u2")[:, :size]
+    return _normal_quantiles()[bits].reshape(-1, *shape)
+
+
+def drop_labels(labels: np.ndarray, first: int, share: float, seed: int) -> np.ndarray:
+    """Return the labels of the positions from `first` on, with -1, "no class", in place of this share."""
+    draws = uniform_at(range(first, first + len(labels)), 1, seed, Stream.DROPPED_LABELS)[:, 0]
+    return np.where(draws < share, np.int32(-1), labels)
+
+
 def uniform_at(positions: range, each: int, *key: int) -> np.ndarray:
     """Return `each` numbers in `[0, 1)` for every position."""
     return (random_words(positions, each, *key) >> np.uint64(11)) * 2.0**-53
@@ -63,6 +79,12 @@ def random_words(positions: range, each: int, *key: int) -> np.ndarray:
 
 def permutation(count: int, *key: int) -> np.ndarray:
     return np.argsort(random_words(range(count), 1, *key)[:, 0], kind="stable")
+
+
+@functools.cache
+def _normal_quantiles() -> np.ndarray:
+    quantile = statistics.NormalDist().inv_cdf
+    return np.array([quantile((level + 0.5) / 2**16) for level in range(2**16)], np.float32)
 
 
 @functools.lru_cache(maxsize=8)

@@ -96,7 +96,7 @@ def test_three_ranks_give_the_figure_of_one(model, glow, tmp_path):
     flags = ["--problem", "custom", "--data_dir", data, "--batch_size", 4, "--draws", 2, "--json"]
     result = run_tfglow("evaluate", model, *flags, ranks=3)
     assert result.returncode == 0, result.output
-    alone = dataclasses.asdict(glow.evaluate(problem="custom", data_dir=data, draws=2))
+    alone = glow.evaluate(problem="custom", data_dir=data, draws=2).figures()
     assert alone["n_images"] == 13
     assert json.loads(result.stdout) == pytest.approx(alone, abs=1e-6)
 

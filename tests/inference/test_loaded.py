@@ -190,8 +190,10 @@ WRONG = dict(none=None, text="no", array=np.eye(3), nan=math.nan, bool=True, lis
 # The kinds of WRONG that an argument of this name may be, besides its default.
 ALLOWED = {
     **dict.fromkeys(["ema", "verify", "overwrite", "any_model"], ("none", "bool")),
-    **dict.fromkeys(["model", "path", "pictures", "attributes", "data_dir", "category"], ("text",)),
-    **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature"], ("bool",)),
+    **dict.fromkeys(
+        ["model", "path", "pictures", "attributes", "data_dir", "category", "features"], ("text",)
+    ),
+    **dict.fromkeys(["n", "steps", "seed", "draws", "batch_size", "temperature", "guidance"], ("bool",)),
     "restore.noise": ("bool",),  # a number there, and an array elsewhere
 }
 

@@ -60,7 +60,7 @@ def test_the_compressed_size_tells_plain_from_noisy(channels):
 
 @pytest.mark.parametrize("values", [[3.0], [np.nan, np.inf], [3, 4, 5, 1e30, np.nan]])
 def test_a_histogram_survives_any_scores(values, tmp_path):
-    write_histogram(tmp_path / "h.svg", Scores(*[np.float32(values)] * 3), ["_a"] * len(values), 8)
+    write_histogram(tmp_path / "h.svg", Scores(*[np.float32(values)] * 3), ["_a"] * len(values), "bits/dim")
     assert "_a" in (tmp_path / "h.svg").read_text()
 
 

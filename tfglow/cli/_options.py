@@ -103,6 +103,13 @@ def add_model(parser: Parser) -> None:
     add_shared(parser, "model", "--ema", "--batch_size")
 
 
+def add_sampling(parser: Parser, temperature: float) -> None:
+    add_number(parser, "--temperature", least=0, default=temperature, help="scales the latents")
+    text = "pushes a conditional model's samples towards their class; 0 is none"
+    add_number(parser, "--guidance", least=0, default=0.0, help=text)
+    add_whole(parser, "--seed", least=0, default=0, help="decides the samples")
+
+
 def add_label(parser: Parser, help: str) -> None:
     parser.add_argument("--label", "--class", metavar="N|NAME", help=help)
 

@@ -119,7 +119,9 @@ def _from_table(args: options.Args, glow: LoadedGlow) -> Source:
 
 def _from_dataset(args: options.Args, glow: LoadedGlow) -> Source:
     """Take each class against all the others, or the attr field of the records."""
-    any_classes = dataclasses.replace(glow.settings, ycond=False, weight_y=0.0, condition="prior")
+    any_classes = dataclasses.replace(
+        glow.settings, ycond=False, weight_y=0.0, condition="prior", label_dropout=0.0
+    )
     settings = data_settings(any_classes, args.problem, args.data_dir, args.category)
     settings = dataclasses.replace(settings, n_y=args.n_y or settings.n_y)
     alone = SingleProcess()

@@ -10,7 +10,7 @@ from tfglow.checkpoints.store import Store
 from tfglow.cli import _options as options
 from tfglow.config.flags import as_command_line
 from tfglow.config.resolver import Origin
-from tfglow.config.settings import Flags, Scope, Settings
+from tfglow.config.settings import Flags, Scope, Settings, bits_unit
 from tfglow.config.units import PICTURES, Units
 from tfglow.data_loaders.dataset import SPLITS
 from tfglow.data_loaders.shards.folder import find_sets, listing, read_manifest
@@ -166,7 +166,7 @@ def _lines(facts: Facts) -> list[tuple[str, str]]:
         lines.append(("weights", f"{facts['weights']:,}{' (their EMA)' if facts['ema'] else ''}"))
     lines.append(("step", str(facts["step"])))
     if facts["best"]:
-        lines.append(("best", _best(facts["best"])))
+        lines.append(("best", _best(facts["best"], bits_unit(facts["settings"].get("noise", 0)))))
     if "checkpoints" in facts:
         lines.append(("checkpoints", short_list(facts["checkpoints"]) or "none yet"))
     if "origins" in facts:
@@ -179,10 +179,10 @@ def _lines(facts: Facts) -> list[tuple[str, str]]:
     return lines
 
 
-def _best(record: Facts) -> str:
+def _best(record: Facts, unit: str) -> str:
     """Return a validation's better figure, with the weights and the images that it is of."""
     is_ema = ema_is_better(record)
-    bits = f"{record['bits_x_ema' if is_ema else 'bits_x']:.4f} bits/dim"
+    bits = f"{record['bits_x_ema' if is_ema else 'bits_x']:.4f} {unit}"
     images = f"{record['n_examples']:,} {record.get('split', 'held-out')} images"
     return f"{bits} on {images}, at step {record['step']}{', with averaged weights' if is_ema else ''}"
 

@@ -11,9 +11,8 @@ def add_arguments(parser: options.Parser) -> None:
     options.add_model(parser)
     options.add_picture_output(parser)
     options.add_whole(parser, "-n", "--n", least=1, most=MAX_SAMPLES, default=64, help="how many pictures")
-    options.add_number(parser, "--temperature", least=0, default=0.7, help="scales the latents")
+    options.add_sampling(parser, temperature=0.7)
     options.add_label(parser, "the class of a conditional model (default: each in turn)")
-    options.add_whole(parser, "--seed", least=0, default=0, help="decides the pictures")
     text = "inside the coupling networks; bfloat16 changes the pixels slightly (default: float32)"
     parser.add_argument("--precision", choices=SAMPLING_PRECISIONS, default="float32", help=text)
     options.add_shared(parser, "--columns")
@@ -28,5 +27,5 @@ def run(args: options.Args) -> None:
         args.batch_size = None
     glow = options.load_model(args)
     label = options.chosen_label(args.label, glow)
-    batches = draw_samples(glow, args.n, args.temperature, label, args.seed, args.precision)
+    batches = draw_samples(glow, args.n, args.temperature, label, args.seed, args.precision, args.guidance)
     output.write(glow, named(batches, "sampling", args.n), args.n, args.columns)

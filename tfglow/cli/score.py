@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfglow.cli import _options as options
+from tfglow.config import Settings
 from tfglow.errors import UsageError
 from tfglow.inference import Scores, inspection, scoring
 from tfglow.inference.outputs import as_text, counted, write_table
@@ -74,8 +75,8 @@ def run(args: options.Args) -> None:
     write_table(args.out, list(table), zip(*table.values(), strict=True))
     if args.histogram:
         groups = ["files" if place == path else str(place) for place, path in scored]
-        scoring.write_histogram(args.histogram, scores, groups, n_bits)
-    _report(scores, len(files) - len(scored), n_bits, figures, args.json)
+        scoring.write_histogram(args.histogram, scores, groups, f"{glow.settings.bits_unit} ({n_bits}-bit)")
+    _report(scores, len(files) - len(scored), glow.settings, figures, args.json)
     tell(f"Wrote {' and '.join(str(path) for path in (args.out, args.histogram, args.maps) if path)}.")
 
 
@@ -96,17 +97,20 @@ def _check_outputs(args: options.Args) -> None:
         check_output_folder(args.maps, args.overwrite)
 
 
-def _report(scores: Scores, n_skipped: int, n_bits: int, detection: dict[str, Any], as_json: bool) -> None:
+def _report(
+    scores: Scores, n_skipped: int, settings: Settings, detection: dict[str, Any], as_json: bool
+) -> None:
     count, n_not_finite = len(scores.bits_per_dim), int(np.isinf(scores.bits_per_dim).sum())
     means = {name: float(values.mean(dtype=np.float64)) for name, values in scores._asdict().items()}
     if n_not_finite:
         tell(f"The model overflows on {counted(n_not_finite)}: their bits/dim count as infinite.")
     if as_json:
         counts = {"n_images": count, "n_skipped": n_skipped, "n_not_finite": n_not_finite}
-        print(strict_json(means | counts | {"n_bits": n_bits} | detection))
+        model = {"n_bits": settings.n_bits_x, "comparable": not settings.noise}
+        print(strict_json(means | counts | model | detection))
         return
-    figures = f"{means['bits_per_dim']:.4f} bits/dim, {means['corrected']:.4f} corrected"
-    print(f"mean of {counted(count)} ({n_bits}-bit): {figures}")
+    figures = f"{means['bits_per_dim']:.4f} {settings.bits_unit}, {means['corrected']:.4f} corrected"
+    print(f"mean of {counted(count)} ({settings.n_bits_x}-bit): {figures}")
     if "false_alarms" in detection:
         source = f"from {counted(detection['n_normal'], 'good picture')}"
         rate = f"expect {detection['false_alarms']:.1%} false alarms"

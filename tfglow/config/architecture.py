@@ -87,6 +87,8 @@ class ModelConfig:
     starts_as_splits: bool = field(default=False, compare=False)
     noise_depth: int = 0  # steps of the flow that learns the dequantisation's noise; 0: uniform noise
     class_channels: int = 0  # of the class's learned picture, which joins the context
+    noise: float = 0.0  # the deviation of the Gaussian noise on the images, which sampling removes
+    label_dropout: float = 0.0  # the share of training's images that come without their class
     units: Units = PICTURES  # of the images that the model takes and gives
 
     def __post_init__(self) -> None:

@@ -41,6 +41,8 @@ LIFTS = {
 }
 # These values ask for what is known already, or else for what the data has.
 OPEN = {"image_size": -1, "channels": 0, "n_y": 0, "value_type": "", "value_range": ""}
+NOT_WITH_NOISE = ("logit", "dequantization")  # so --noise lifts those of a recipe or a preset
+USUAL_LABEL_DROPOUT = 0.1  # a stored run or model has its own value, even if it is from before this flag
 DEFAULTS = Settings().to_json()
 
 Layers = Mapping[Origin, Mapping[str, Any]]
@@ -109,6 +111,11 @@ def resolve(layers: Layers) -> Resolved:
                 values[name], origins[name] = value, origin
     if preset == AUTO and origins["n_levels"] is Origin.DEFAULT:  # until the auto preset has chosen
         values["n_levels"] = default_levels(values)
+    for name in NOT_WITH_NOISE:
+        if values["noise"] and origins[name] in (Origin.RECIPE, Origin.AUTO, Origin.PRESET):
+            values[name], origins[name] = DEFAULTS[name], Origin.DEFAULT
+    if values["condition"] == "couplings" and origins["label_dropout"] is Origin.DEFAULT:
+        values["label_dropout"] = USUAL_LABEL_DROPOUT
     return Resolved(values, origins, layers)
 
 

@@ -128,6 +128,12 @@ class Settings:
     condition: str = flag(
         "prior", MODEL, "where the class of --ycond enters: the top prior, or every coupling too",
         choices=("prior", "couplings"))
+    label_dropout: float = flag(
+        0.0, MODEL, "the share of labels to hide, for guidance; 0.1 with --condition couplings",
+        least=0, most=0.9)
+    noise: float = flag(
+        0.0, MODEL, "the deviation of Gaussian noise, as a share of the range; sampling removes it again",
+        least=0, most=0.5)
 
     n_batch_train: int = flag(
         64, JOB, "images a step on each rank, at the anchor size", least=1, most=MAX_BATCH)
@@ -220,6 +226,17 @@ class Settings:
                 "--weight_y would train a classifier on latents that were made from the class",
                 fix="Use --weight_y 0: `tfglow classify` needs no classifier.",
             )
+        if self.label_dropout and (self.weight_y or not self.ycond):
+            raise UsageError(
+                "--label_dropout needs --ycond, and leaves the classifier of --weight_y without labels",
+                fix="Use --ycond with --weight_y 0, or --label_dropout 0.",
+            )
+        if self.noise and (self.logit or self.dequantization != "uniform"):
+            raise UsageError(
+                "--noise takes values out of their bins and past the range's ends",
+                "--logit and --dequantization variational count on them to stay inside",
+                fix="Train a new model with --logit 0 --dequantization uniform.",
+            )
         if self.n_test == 0:
             raise UsageError("--n_test 0 leaves nothing to validate on", fix="Use --n_test 1, or -1 for all.")
         if self.size is not None:
@@ -244,6 +261,8 @@ class Settings:
         changed = {name: value for name, value in values.items() if value != getattr(Settings, name)}
         if self.flow_coupling == 2:
             changed["flow_coupling"] = 2
+        if self.noise:
+            changed["noise"] = self.noise
         if self.units != PICTURES:
             changed |= {"value_type": self.units.dtype, "value_range": self.units.range}
         return changed
@@ -263,9 +282,14 @@ class Settings:
     @property
     def format_version(self) -> int:
         """The version of the files that store this model: the oldest whose readers understand it."""
-        if self.optimizer not in OPTIMIZERS_OF_2018 or self.network == "shortcut":
+        if self.optimizer not in OPTIMIZERS_OF_2018 or self.network == "shortcut" or self.noise:
             return 3
         return 2 if self.later_options else 1
+
+    @property
+    def bits_unit(self) -> str:
+        """What to print after this model's bits/dim."""
+        return bits_unit(self.noise)
 
     @property
     def least_beta2(self) -> float:
@@ -332,6 +356,8 @@ class Settings:
             starts_as_splits=self.conv_init == "splits",
             noise_depth=self.noise_depth if self.dequantization == "variational" else 0,
             class_channels=CLASS_CHANNELS if self.condition == "couplings" else 0,
+            noise=self.noise,
+            label_dropout=self.label_dropout,
             units=self.units,
         )
 
@@ -358,6 +384,11 @@ class Settings:
         if nulls:
             warn(f"null settings take their defaults: {', '.join(nulls)}")
         return cls(**{name: parse_value(name, value) for name, value in given.items()})
+
+
+def bits_unit(noise: float) -> str:
+    """Return the unit of a likelihood. That of a model with --noise is of noisy images, and says so."""
+    return f"bits/dim (not comparable: --noise {noise:g})" if noise else "bits/dim"
 
 
 def parse_value(name: str, value: Any) -> Any:

@@ -97,7 +97,8 @@ class Actions:
         bits = self._glow.bits_per_dim(image[None], label)[0]
         wrong = np.count_nonzero(decoded.images[0] != self._units.rounded(image, config.n_bits))
         verdict = f"{wrong:,} pixel values differ" if wrong else "identical pixels"
-        figures = f"{bits:.3f} bits/dim{self._as_class(label)} ({config.n_bits}-bit); {verdict}"
+        unit = self._glow.settings.bits_unit
+        figures = f"{bits:.3f} {unit}{self._as_class(label)} ({config.n_bits}-bit); {verdict}"
         return self._result(decoded) | {"figures": figures}
 
     def mix(self, a: Source, b: Source, share: float) -> Answer:

@@ -20,7 +20,7 @@ SCALES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 # The pixels' range is -0.5 to 0.5. Latents that only just avoid overflow give blotches far beyond it.
 MOST_VALUE = 4.0
 
-Decode = Callable[[np.ndarray, np.ndarray], Sequence[np.ndarray]]  # latents, labels -> images, float images
+Decode = Callable[..., Sequence[np.ndarray]]  # latents, labels and any more -> images, float images
 
 
 class Decoded(NamedTuple):
@@ -41,9 +41,9 @@ def decode_batches(
 ) -> Iterator[Decoded]:
     """Yield the images of the latents and labels that `inputs` gives, in the batches of `Runner.map`."""
 
-    def run(latents: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-        parts = runner.map(graph, range(len(latents)), lambda part: [latents[part], labels[part]], size)
-        return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        parts = runner.map(graph, range(len(arrays[0])), lambda part: [each[part] for each in arrays], size)
+        return [np.concatenate(results) for results in zip(*parts, strict=True)]
 
     done = 0
     for images, x in runner.map(graph, items, inputs, size):
@@ -78,15 +78,15 @@ def _replace_overflowed(
     rows = np.flatnonzero(~np.isfinite(x).all(axis=(1, 2, 3)))
     if not rows.size:
         return Decoded(images, scales)
-    latents, labels = get_inputs()
+    latents, *others = get_inputs()
     repeated = rows.repeat(len(SCALES))
     factors = np.tile(SCALES, len(rows)).astype(latents.dtype)
-    candidates, x = run(latents[repeated] * factors[:, None], labels[repeated])
+    candidates, x = run(latents[repeated] * factors[:, None], *(each[repeated] for each in others))
     works = (np.abs(x) <= MOST_VALUE).all(axis=(1, 2, 3)).reshape(len(rows), len(SCALES))
     if not works.any(axis=1).all():
         raise UsageError(
             f"the model overflows on a picture, even with its latents scaled by {SCALES[-1]}",
-            fix="Use a lower temperature, a weaker edit or another checkpoint.",
+            fix="Use a lower temperature, less guidance, a weaker edit or another checkpoint.",
         )
     chosen = works.argmax(axis=1)
     images[rows] = candidates[np.arange(len(rows)) * len(SCALES) + chosen]

@@ -1,4 +1,4 @@
-"""Running a model without gradients: for validation, samples, a loaded model and the SavedModel export."""
+"""Running a model without training it: for validation, samples, a loaded model and the SavedModel export."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ import tensorflow as tf
 from tfglow.config.architecture import ModelConfig
 from tfglow.engine.compute import Compute
 from tfglow.engine.graphs import Program, memory_advice
+from tfglow.engine.guidance import guided_inverse
 from tfglow.engine.runtime import exact_float32
 from tfglow.engine.walks import local_terms
 from tfglow.system.threads import prefetch
-from tfglow.tfops import Tensor
+from tfglow.tfops import Tensor, standard_normal_log_prob
 
 if TYPE_CHECKING:
     from tfglow.model import Glow, Losses
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 CPU_LIMITS = (2**21, 32)
 GPU_LIMITS = (2**25, 256)
 
-Graph = Literal["losses", "usual_noise", "encode", "decode", "decode_bfloat16", "places", "misfit"]
+Graph = Literal["losses", "usual_noise", "encode", "decode", "sample", "sample_bfloat16", "places", "misfit"]
 Inputs = Callable[[range], Sequence[np.ndarray]]
 
 
@@ -54,15 +55,40 @@ def encode(
 
 def decode(glow: Glow, compute: Compute, latents: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the images of latents, and the float images that they were rounded from."""
-    rows = tf.split(latents, [math.prod(shape) for shape in glow.latent_shapes], axis=1)
-    levels = [tf.reshape(each, [-1, *shape]) for each, shape in zip(rows, glow.latent_shapes, strict=True)]
-    x = glow.inverse(levels, labels, compute)
+    x = glow.inverse(_levels(glow, latents), labels, compute)
     return glow.dequantization.inverse(tf.cast(x, tf.float32)), x
 
 
-def decode_bfloat16(glow: Glow, compute: Compute, latents: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `decode` with the coupling networks in bfloat16. It serves samples, which need not be exact."""
-    return decode(glow, dataclasses.replace(compute, bfloat16=True), latents, labels)
+def sample(
+    glow: Glow, compute: Compute, latents: Tensor, labels: Tensor, guidance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return `decode`, with any guidance (the same for all rows), and without the noise of training."""
+    if guidance is None:
+        x = glow.inverse(_levels(glow, latents), labels, compute)
+    else:
+        x = guided_inverse(glow, _levels(glow, latents), labels, guidance[0], compute)
+    if glow.config.noise:
+        x = denoise(glow, compute, x, labels)
+    return glow.dequantization.inverse(tf.cast(x, tf.float32)), x
+
+
+def sample_bfloat16(glow: Glow, compute: Compute, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `sample` with the coupling networks in bfloat16: samples need not be exact."""
+    return sample(glow, dataclasses.replace(compute, bfloat16=True), *inputs)
+
+
+def denoise(glow: Glow, compute: Compute, x: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean of the clean images that noise could have turned into x, by Tweedie's formula."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(x)
+        latents, log_det = glow.forward(x, labels, compute)
+        log_p = tf.add_n([standard_normal_log_prob(latent) for latent in latents]) + log_det
+    return x + glow.config.noise**2 * tape.gradient(log_p, x)
+
+
+def _levels(glow: Glow, latents: Tensor) -> list[Tensor]:
+    rows = tf.split(latents, [math.prod(shape) for shape in glow.latent_shapes], axis=1)
+    return [tf.reshape(each, [-1, *shape]) for each, shape in zip(rows, glow.latent_shapes, strict=True)]
 
 
 def places(glow: Glow, compute: Compute, images: Tensor, labels: Tensor, noise: Tensor) -> list[Tensor]:
@@ -107,8 +133,10 @@ class Runner:
     def __init__(self, glow: Glow, micro_batch: int, xla: bool, streams: int, flag: str) -> None:
         self.glow, self.micro_batch, self.streams = glow, micro_batch, streams
         self.xla, self._flag = xla, flag
-        graphs = losses, usual_noise, encode, decode, decode_bfloat16, places, misfit
+        graphs = losses, usual_noise, encode, decode, sample, sample_bfloat16, places, misfit
         self._programs = {graph.__name__: self._compile(graph, xla) for graph in graphs}
+        if not glow.config.noise:  # the two are then one graph, which need not be traced twice
+            self._programs["decode"] = self._programs["sample"]
 
     def map(self, graph: Graph, items: range, inputs: Inputs, size: int = 0) -> Iterator[Any]:
         """Yield the results of `graph` on `inputs(part)`, for consecutive parts of `items`.

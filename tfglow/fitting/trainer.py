@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from tfglow import tfops
 from tfglow.cluster import cuda
-from tfglow.data_loaders import Batch
+from tfglow.data_loaders import Batch, order
 from tfglow.errors import UsageError
 from tfglow.inference import LoadedGlow
 from tfglow.ranges import check_number
@@ -30,7 +30,7 @@ class Trainer:
     def __init__(self, glow: LoadedGlow) -> None:
         if not isinstance(glow, LoadedGlow):
             raise UsageError(f"glow is a {type(glow).__name__}", fix="Give a model from tfglow.load(path).")
-        self.steps = 0
+        self.steps, self._position = 0, 0
         self.skipped_steps = 0  # whose loss or gradient was not finite; they change nothing
         self._glow, self._was_trained = glow, glow.step > 0
         # How the model was trained says nothing of what suits this machine.
@@ -59,6 +59,10 @@ class Trainer:
         count = len(batch.images)
         if not count:
             raise UsageError("a step needs at least one image")
+        if self._settings.label_dropout:
+            share, seed = self._settings.label_dropout, self._settings.seed
+            batch = batch._replace(labels=order.drop_labels(batch.labels, self._position, share, seed))
+        self._position += count
         if not self.steps and not self._glow.is_initialized:
             self._glow.module.initialize(batch.images, batch.noise, batch.labels)
         if count not in self._by_batch_size:

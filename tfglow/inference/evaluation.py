@@ -14,7 +14,7 @@ import numpy as np
 
 from tfglow.checkpoints import read_model
 from tfglow.config.problems import check_problem
-from tfglow.config.settings import Settings
+from tfglow.config.settings import Settings, bits_unit
 from tfglow.data_loaders import Batch, Dataset, problem_in
 from tfglow.errors import DataError, UsageError
 from tfglow.inference.faults import RoundTripError, naming
@@ -22,15 +22,22 @@ from tfglow.inference.flow import Flow, in_enough_precision
 from tfglow.inference.inputs import PathName, Precision, index_of
 from tfglow.inference.latent_files import start_array
 from tfglow.inference.outputs import output_file
+from tfglow.inference.sample_quality import Samples, compare
 from tfglow.system.communicator import Communicator, Phase
 from tfglow.system.files import os_errors, refuse_to_replace
 from tfglow.system.progress import Progress
 from tfglow.system.threads import prefetch
 
+ENOUGH_IMAGES = 10_000  # for a Fréchet distance that hardly depends on their number
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The mean bits/dim of a split, and the data and weights on which it was measured."""
+    """The mean bits/dim of a split, and the data and weights on which it was measured.
+
+    `comparable` is false for a model that was trained with `noise`. The fields from `frechet_distance` on
+    are None unless samples were asked for.
+    """
 
     bits_per_dim: float  # the mean over the images; NaN if the model overflows on any
     standard_error: float  # of that mean; NaN for one image
@@ -43,6 +50,17 @@ class Evaluation:
     ema: bool
     step: int
     unit: str = "images"  # or "patches", which cover the pictures of a model of patches
+    noise: float = 0.0
+    comparable: bool = True
+    frechet_distance: float | None = None
+    kernel_distance: float | None = None
+    features: str | None = None  # the pretrained network's name
+    n_samples: int | None = None
+    temperature: float | None = None
+    guidance: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def __str__(self) -> str:
         error = f" +/- {self.standard_error:.4f}" if math.isfinite(self.standard_error) else ""
@@ -54,15 +72,39 @@ class Evaluation:
         data = f"{self.n_images:,} {self.split} {self.unit} of {self.problem}"
         if self.split == "all":
             data = f"{self.n_images:,} {self.unit} of {self.problem}"
-        return f"{self.bits_per_dim:.4f}{error} bits/dim on {data} ({', '.join(notes)})"
+        text = f"{self.bits_per_dim:.4f}{error} {bits_unit(self.noise)} on {data} ({', '.join(notes)})"
+        if not self.n_samples:
+            return text
+        guided = f" and guidance {self.guidance:g}" if self.guidance else ""
+        both = f"Frechet distance {self.frechet_distance:.2f}, kernel distance {self.kernel_distance:.4g}"
+        drawn = f"{self.n_samples:,} samples at temperature {self.temperature:g}{guided}"
+        return f"{text}\n{both}, from {drawn} ({self.features})"
 
 
 def evaluate(
-    glow: Flow, dataset: Dataset, problem: str, comm: Communicator, split: str, n: int | None, draws: int
+    glow: Flow,
+    dataset: Dataset,
+    problem: str,
+    comm: Communicator,
+    split: str,
+    n: int | None,
+    draws: int,
+    samples: Samples | None = None,
 ) -> Evaluation:
     """Return the bits/dim of a split on every rank, with the noise of training's validation."""
     count = first_n(dataset, split, n, comm)
     classes = comm.together(lambda: model_classes(glow, dataset))
+
+    def real_images(indices: range) -> tuple[np.ndarray, np.ndarray]:
+        images, labels, _ = dataset.split_batch(split, indices)
+        return images, classes[labels] if glow.config.n_classes else labels
+
+    with comm.phase(Phase.SAMPLING):
+        distances = compare(glow, samples, real_images, count, comm) if samples else {}
+    if samples and min(count, samples.n) < ENOUGH_IMAGES:
+        comm.say(
+            "The Frechet distance is higher for few images or samples: compare it only at equal numbers."
+        )
     batches = rank_batches(dataset, split, count, min(comm.allgather(glow.batch_size)), comm, "evaluating")
 
     def my_figures() -> list[np.ndarray]:
@@ -88,6 +130,9 @@ def evaluate(
         ema=glow.ema,
         step=glow.step,
         unit="patches" if dataset.has_patches else "images",
+        noise=glow.config.noise,
+        comparable=not glow.config.noise,
+        **distances,
     )
 
 

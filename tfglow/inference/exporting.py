@@ -67,13 +67,17 @@ def _signatures(glow: Any) -> dict[str, Any]:
             is_known = tf.reduce_all((labels >= 0) & (labels < n_classes))
             tf.debugging.Assert(is_known, [f"labels must be from 0 to {n_classes - 1}"])
 
-    def decode(z: tf.Tensor, labels: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+    def images_of(graph: Callable[..., Any], z: tf.Tensor, labels: tf.Tensor | None) -> dict[str, tf.Tensor]:
         check(labels)
-        images, scales = _decode_without_overflow(lambda rows: runner.decode(glow, compute, rows, labels), z)
+        images, scales = _decode_without_overflow(lambda rows: graph(glow, compute, rows, labels), z)
         return {"images": images, "scales": scales}
 
+    def decode(z: tf.Tensor, labels: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+        return images_of(runner.decode, z, labels)
+
     def sample(n: tf.Tensor, temperature: tf.Tensor, seed: tf.Tensor, labels: tf.Tensor | None = None) -> Any:
-        return decode(temperature * tf.random.stateless_normal([n, n_values], [seed, 0]), labels)
+        z = temperature * tf.random.stateless_normal([n, n_values], [seed, 0])
+        return images_of(runner.sample, z, labels)
 
     def encode(images: tf.Tensor, labels: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
         check(labels)
@@ -85,6 +89,8 @@ def _signatures(glow: Any) -> dict[str, Any]:
     def bits_per_dim(images: tf.Tensor, seed: tf.Tensor, labels: tf.Tensor | None = None) -> Any:
         check(labels)
         noise = tf.random.stateless_uniform(tf.shape(images), [seed, 0], maxval=2.0**-n_bits)
+        if glow.config.noise:
+            noise += tf.random.stateless_normal(tf.shape(images), [seed, 1], stddev=glow.config.noise)
         bits = runner.losses(glow, compute, images, labels, noise).bits_x
         return {"bits_per_dim": tf.where(tf.math.is_finite(bits), bits, np.inf)}
 

@@ -124,6 +124,8 @@ class Flow:
         `noise` is the dequantisation noise in `[0, 2^-bits)`; left out, it is drawn from `seed`.
         More `draws` of it give the tighter importance-weighted bound; `noise` is then the first of them.
         Values outside the model's range are scored as they are. An image that overflows gets infinity.
+        A model that was trained with `noise` scores the images with that Gaussian noise added, as in
+        training, so its figures are not comparable with those of other models.
         """
         images, labels, noise = self._checked(images, labels, noise)
         seed, draws = check_whole("seed", seed), check_whole("draws", draws, 1, MAX_DRAWS)
@@ -188,15 +190,17 @@ class Flow:
         seed: int = 0,
         *,
         precision: str = "float32",
+        guidance: float = 0.0,
     ) -> np.ndarray:
         """Return `n` new images, as `[n, H, W, C]` in the data's own type and units.
 
         Image i depends on `seed` and i, not on `n` or `batch_size`. `temperature` scales the latents.
         Without `labels`, a conditional model takes its classes in turn. The `precision` "bfloat16" runs
         the coupling networks in that type, which changes the pixels slightly. An image that overflows is
-        drawn at a lower temperature, with an OverflowWarning.
+        drawn at a lower temperature, with an OverflowWarning. `guidance` pushes a conditional model's images
+        towards their class. A model that was trained with `noise` removes it from them.
         """
-        batches = draw_samples(self, n, temperature, labels, seed, precision)
+        batches = draw_samples(self, n, temperature, labels, seed, precision, guidance)
         needed = int(n) * self.n_values * np.dtype(self.config.units.dtype).itemsize
         require_memory(needed, f"{n:,} samples", "Draw fewer, or use sample_batches.")
         return gather(self, batches, int(n))
@@ -209,9 +213,10 @@ class Flow:
         seed: int = 0,
         *,
         precision: str = "float32",
+        guidance: float = 0.0,
     ) -> Iterator[np.ndarray]:
         """Yield the images of `sample` a batch at a time, without holding them all."""
-        batches = draw_samples(self, n, temperature, labels, seed, precision)
+        batches = draw_samples(self, n, temperature, labels, seed, precision, guidance)
         return (gather(self, [batch], len(batch.images)) for batch in batches)
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -259,7 +264,7 @@ class Flow:
         self, images: ArrayLike, labels: ArrayLike | None, noise: ArrayLike | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         images = inputs.check_images(images, self.config)
-        noise = None if noise is None else inputs.check_noise(noise, images.shape, self.config.n_bits)
+        noise = None if noise is None else inputs.check_noise(noise, images.shape, self.config)
         return images, self._classes(labels, len(images)), noise
 
     def _encode(
@@ -357,24 +362,36 @@ def decode_rows(glow: Flow, rows: np.ndarray, labels: np.ndarray) -> overflow.De
 
 
 def draw_samples(
-    glow: Flow, n: int, temperature: float, labels: ArrayLike | None, seed: int, precision: str = "float32"
+    glow: Flow,
+    n: int,
+    temperature: float,
+    labels: ArrayLike | None,
+    seed: int,
+    precision: str = "float32",
+    guidance: float = 0.0,
+    first: int = 0,
 ) -> Iterator[overflow.Decoded]:
-    """Check the arguments of `Flow.sample` at once, and return its batches as they are drawn."""
+    """Check the arguments of `Flow.sample` at once, and return its batches, from image `first` on."""
     n, seed = check_whole("n", n, 0, MAX_SAMPLES), check_whole("seed", seed)
     temperature = check_number("temperature", temperature, least=0)
     inputs.check_choice("precision", precision, inputs.SAMPLING_PRECISIONS)
-    in_turn = np.arange(n) % max(1, glow.config.n_classes)
+    guidance = check_number("guidance", guidance, 0, inputs.MAX_GUIDANCE)
+    if guidance and not glow.config.n_classes:
+        fix = "Leave it out, or train with --ycond --condition couplings."
+        raise UsageError("guidance pushes samples towards their class, and this model has none", fix=fix)
+    in_turn = np.arange(first, first + n) % max(1, glow.config.n_classes)
     classes = glow._classes(in_turn if labels is None else labels, n)
     runner = glow.runner  # which starts TensorFlow
     from tfglow.engine.runner import default_micro_batch, standard_normal_rows
 
-    def latents_and_labels(part: range) -> list[np.ndarray]:
-        rows = standard_normal_rows([[index, seed] for index in part], glow.n_values)
-        return [rows * temperature, classes[part]]
+    def graph_inputs(part: range) -> list[np.ndarray]:
+        rows = standard_normal_rows([[first + index, seed] for index in part], glow.n_values)
+        strengths = [np.full(len(part), guidance, np.float32)] if guidance else []
+        return [rows * temperature, classes[part], *strengths]
 
-    graph: Graph = "decode_bfloat16" if precision == "bfloat16" else "decode"
+    graph: Graph = "sample_bfloat16" if precision == "bfloat16" else "sample"
     size = default_micro_batch(glow.config, runner.xla)  # whatever the batch size, which changes the rounding
-    return overflow.decode_batches(runner, graph, range(n), latents_and_labels, size)
+    return overflow.decode_batches(runner, graph, range(n), graph_inputs, size)
 
 
 def gather(glow: Flow, batches: Iterable[overflow.Decoded], count: int) -> np.ndarray:
@@ -399,13 +416,16 @@ def in_enough_precision(encode: Callable[[Precision], T]) -> T:
 
 
 def draw_noise(images: np.ndarray, config: ModelConfig, seed: Sequence[int]) -> np.ndarray:
-    """Return dequantisation noise that depends on the seed and on each image's own pixels alone."""
+    """Return the noise that training would add, from the seed and each image's own pixels alone."""
     noise = np.empty(images.shape, np.float32)
     for levels, row in zip(config.units.levels(images, config.n_bits), noise, strict=True):
         key = hashlib.blake2b(levels.tobytes(), digest_size=8).digest()
         stream = np.random.SeedSequence(seed, spawn_key=[int.from_bytes(key)])
-        np.random.default_rng(stream).random(dtype=np.float32, out=row)
-    return noise * np.float32(2.0**-config.n_bits)
+        random = np.random.default_rng(stream)
+        row[...] = random.random(row.shape, np.float32) * np.float32(2.0**-config.n_bits)
+        if config.noise:
+            row += config.noise * random.standard_normal(row.shape, np.float32)
+    return noise
 
 
 def importance_weighted(bits: np.ndarray, n_values: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from tfglow.inference.faults import RangeError
 MAX_SAMPLES = 10_000_000
 MAX_STEPS = 100_000  # frames of one blend or edit
 MAX_DRAWS = 100_000
+MAX_GUIDANCE = 100
 MAX_BATCH_SIZE = 1_000_000
 SAMPLING_PRECISIONS = ("float32", "bfloat16")
 
@@ -197,12 +198,15 @@ def _folded(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
-def check_noise(noise: ArrayLike, shape: Shape, n_bits: int) -> np.ndarray:
-    """Return the dequantisation noise as float32."""
+def check_noise(noise: ArrayLike, shape: Shape, config: ModelConfig) -> np.ndarray:
+    """Return the dequantisation noise as float32. For a model with `noise`, it includes the Gaussian part."""
+    n_bits = config.n_bits
     fix = f"Give floats {list(shape)} in [0, 2^-{n_bits}), or leave noise out."
     array = as_array(noise, "noise", fix, "f", [shape])
+    if config.noise:
+        check_finite(array, "noise")
     # The upper end is let through: rounding to float32 can land on it.
-    if array.size and not 0 <= array.min() <= array.max() <= 2.0**-n_bits:
+    elif array.size and not 0 <= array.min() <= array.max() <= 2.0**-n_bits:
         raise UsageError(f"noise runs from {array.min():g} to {array.max():g}", fix=fix)
     return array.astype(np.float32, copy=False)
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from tfglow.checkpoints import probe
+from tfglow.checkpoints.pretrained import DEFAULT_FEATURES, read_pretrained
 from tfglow.data_loaders import open_split
 from tfglow.data_loaders.dataset import CHOICES
 from tfglow.engine.overflow import Decoded
@@ -17,7 +18,17 @@ from tfglow.errors import UsageError
 from tfglow.images.decoding import Picture
 from tfglow.images.resizing import FITS
 from tfglow.images.tiles import TILE
-from tfglow.inference import classes, editing, evaluation, exporting, inputs, inspection, restoring, scoring
+from tfglow.inference import (
+    classes,
+    editing,
+    evaluation,
+    exporting,
+    inputs,
+    inspection,
+    restoring,
+    sample_quality,
+    scoring,
+)
 from tfglow.inference.editing import Attributes
 from tfglow.inference.faults import naming
 from tfglow.inference.flow import Flow, batch_ranges, gather
@@ -211,11 +222,18 @@ class LoadedGlow(Flow):
         category: str | None = None,
         n: int | None = None,
         draws: int = 1,
+        samples: int | None = None,
+        features: PathName = DEFAULT_FEATURES,
+        temperature: float = sample_quality.TEMPERATURE,
+        guidance: float = 0.0,
+        seed: int = 0,
     ) -> evaluation.Evaluation:
         """Return the mean bits/dim of a split or of its first `n` images, by default of the model's own data.
 
         `split` is "train", "validation", "test" or "all". The default is "validation", or "all" for other
-        data that has no splits.
+        data that has no splits. With a number of `samples`, it also gives their Fréchet and kernel distances
+        to those images, in the `features` of a pretrained network: a name on the model hub, or a folder.
+        `temperature`, `guidance` and `seed` are as in `sample`.
         """
         for name, text in (("problem", problem), ("category", category)):
             check_type(name, text, str | None, "text")
@@ -223,12 +241,18 @@ class LoadedGlow(Flow):
         if split is not None:
             inputs.check_choice("split", split, CHOICES)
         n, draws = None if n is None else check_whole("n", n, 1), check_whole("draws", draws, 1, MAX_DRAWS)
+        check_path("features", features)
+        sampling = check_number("temperature", temperature, 0), check_number("guidance", guidance, 0)
+        seed, wanted = check_whole("seed", seed), None
+        if samples is not None:
+            samples = check_whole("samples", samples, 2, inputs.MAX_SAMPLES)
+            wanted = sample_quality.Samples(samples, read_pretrained(os.fspath(features)), *sampling, seed)
         settings = evaluation.data_settings(self.settings, problem, data_dir, category)
         alone = SingleProcess()
         dataset, split = open_split(
             settings, alone, split, trained=self.settings, trained_on=self.data_fingerprint
         )
-        return evaluation.evaluate(self, dataset, settings.problem, alone, split, n, draws)
+        return evaluation.evaluate(self, dataset, settings.problem, alone, split, n, draws, wanted)
 
     def export(self, path: PathName, format: str = "weights", overwrite: bool = False) -> None:
         """Write the current weights in the format `weights`, `savedmodel` or `openai`."""

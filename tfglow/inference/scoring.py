@@ -49,13 +49,13 @@ def png_bits_per_dim(image: np.ndarray) -> float:
     return 8 * file.tell() / image.size
 
 
-def write_histogram(path: Path, scores: Scores, groups: Sequence[str], n_bits: int) -> None:
+def write_histogram(path: Path, scores: Scores, groups: Sequence[str], unit: str) -> None:
     """Draw the plain and the corrected scores, in one colour for each of the pictures' `groups`."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.6), dpi=100, layout="constrained")
     panels = {
-        f"bits/dim ({n_bits}-bit)": scores.bits_per_dim,
+        unit: scores.bits_per_dim,
         "corrected: minus PNG's bits/dim": scores.corrected,
     }
     names, group_of = list(dict.fromkeys(groups)), np.array(groups)

@@ -70,7 +70,7 @@ class Previews:
                 record |= {"bits_x": means["bits_x"], "split": data.validation_name, "n_examples": count}
                 part = f"the first {count:,} of " if count < data.n_validation else ""
                 images = part + held_out(data, settings)
-                logs.result(f"preview, step {step}: {means['bits_x']:.4f} bits/dim on {images}")
+                logs.result(f"preview, step {step}: {means['bits_x']:.4f} {settings.bits_unit} on {images}")
         with suppress(UsageError), world.phase(Phase.SAMPLING):
             bfloat16, temperatures = learner.plan.bfloat16, [SHOWN_TEMPERATURE]
             [grid] = sample_grids(learner.runner, world, side, settings.seed, bfloat16, temperatures).pictures

@@ -65,9 +65,8 @@ class Report:
             return
         run = shlex.quote(os.path.expanduser(settings.logdir))
         bits = best["bits_x_ema" if ema_is_better(best) else "bits_x"]
-        result(
-            f"best: {bits:.4f} bits/dim on {held_out(self._data, settings)}, at step {best['step']}. Next:"
-        )
+        images = held_out(self._data, settings)
+        result(f"best: {bits:.4f} {settings.bits_unit} on {images}, at step {best['step']}. Next:")
         result(f"  tfglow sample {run} --out samples.png\n  tfglow demo {run}")
         if self._timetable.ending_flag() == "max_minutes":
             result(f"  tfglow train --logdir {run} --max_minutes {3 * settings.max_minutes:g}")

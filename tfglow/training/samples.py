@@ -108,5 +108,5 @@ def sample_cells(
         latents *= np.array(temperatures, np.float32)[grids, None]
         return [latents, places % side % max(1, config.n_classes)]
 
-    graph: Graph = "decode_bfloat16" if bfloat16 else "decode"
+    graph: Graph = "sample_bfloat16" if bfloat16 else "sample"
     return overflow.decode_batches(runner, graph, cells, latents_and_labels)

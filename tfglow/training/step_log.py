@@ -50,7 +50,8 @@ class StepLog:
             run.logs.epoch(metrics.epoch_record())
         self._profiler.step_done()
         rate = per_second(run.schedule.global_batch / times.whole, "images")
-        note = f"{self._timetable.position()}, {result.losses['bits_x']:.3f} bits/dim (train), {rate}"
+        bits = f"{result.losses['bits_x']:.3f} {run.settings.bits_unit}"
+        note = f"{self._timetable.position()}, {bits} (train), {rate}"
         self._progress.advance(1, note, urgent=run.settings.verbose or metrics.step == self._first_step + 1)
 
     def flush(self) -> None:

@@ -52,7 +52,7 @@ class Validation:
         record |= {"loss_ema": averaged["loss"], "bits_x_ema": averaged["bits_x"]}
         self.run.logs.validation(record)
         self.run.logs.result(
-            f"step {metrics.step}: {means['bits_x']:.4f} bits/dim on {held_out(data, settings)}; "
+            f"step {metrics.step}: {means['bits_x']:.4f} {settings.bits_unit} on {held_out(data, settings)}; "
             f"{averaged['bits_x']:.4f} with averaged weights"
         )
         return metrics.add_validation(record)
