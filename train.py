@@ -103,9 +103,10 @@ class Training:
         with world.phase(Phase.COMPILING, "building the model"):
             self.learner = learner = Learner(run.settings, run.schedule, world, own)
             learner.set_weights(run, data)
+            self.audit = Audit(run, learner, data, world)
+            self.audit.check_the_code()
         self.report.model(learner.describe())
         self.log = StepLog(run, learner, world, self.timetable)
-        self.audit = Audit(run, learner, data, world)
         self.validation = Validation(run, learner, data, world)
         self.previews = Previews(run, learner, data, world)
         self.divergence = Divergence(run, learner, data, world, self.audit)

@@ -85,6 +85,6 @@ def arrays(checkpoint):
 
 
 def records(logdir, name):
-    """A log's records, without its settings and the figures that depend on the clock."""
+    """A log's records, without its settings, their kind and the figures that depend on the clock."""
     lines = (line for line in read_lines(logdir / name) if "step" in line)
-    return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines]
+    return [{key: value for key, value in line.items() if key not in {*TIMINGS, "kind"}} for line in lines]

@@ -167,6 +167,7 @@ def test_an_unconditional_model_is_fine_tuned_into_a_conditional_one(first_run, 
 def test_info_describes_a_run_and_its_checkpoint(first_run):
     run = json.loads(run_tfglow("info", first_run / "run", "--json").stdout)
     logged = read_lines(first_run / "run" / "test.txt")[-1]
+    assert logged.pop("kind") == "validation"
     assert (run["kind"], run["step"], run["image_shape"], run["best"]) == ("run", 10, [12, 12, 1], logged)
     assert run["latent_shapes"] == [[6, 6, 2], [3, 3, 8]]
     origins = {name: run["origins"][name] for name in ("width", "lr", "n_y", "beta1")}

@@ -11,10 +11,12 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
+from tfglow.checkpoints import probe
 from tfglow.cluster import World
 from tfglow.cluster.agreement import name_ranks
 from tfglow.data_loaders import Batch, Dataset
 from tfglow.engine.graphs import Program, memory_advice
+from tfglow.errors import CheckpointError
 from tfglow.system.communicator import Phase
 from tfglow.training.gradient import LOSSES
 from tfglow.training.learner import Learner
@@ -73,6 +75,15 @@ class Audit:
                 if wrong:
                     self._end(wrong, results)
         self.step = self._run.metrics.step
+
+    def check_the_code(self) -> None:
+        """Raise CheckpointError if the stored weights were trained with other code than this job's."""
+        run, config = self._run, self._learner.glow.config
+        try:
+            self._world.together(lambda: probe.check(run.probe, config, run.source))
+        except CheckpointError:
+            self.check()  # a wrong rank fails the probe too, and a restart can go on without that one
+            raise
 
     def _micro_batch(self) -> int:
         return split_evenly(self._learner.images, self._learner.plan.micro_batch)[1]

@@ -89,7 +89,6 @@ class Learner:
             count = self._settings.real_batch(self._settings.n_batch_init)
             comm.say(f"initialising actnorm on {count} images")
             self.initialize(data.train_batch(range(count)) if comm.rank == 0 else None)
-        comm.together(lambda: probe.check(run.probe, self.glow.config, run.source))
         self.probe = probe.measure(self.glow.config)
         run.forget_arrays()
 
