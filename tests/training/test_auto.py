@@ -97,6 +97,13 @@ def test_the_2018_recipe_gets_none_of_the_later_options():
 
 
 @pytest.mark.quick
+def test_only_soap_gets_the_shortcut_and_the_splits():
+    usual, with_adam = choices(), choices(optimizer="adam")
+    assert (usual["optimizer"], usual["network"], usual["conv_init"]) == ("soap", "shortcut", "splits")
+    assert (with_adam["network"], with_adam["conv_init"]) == ("glow", "rotations")
+
+
+@pytest.mark.quick
 def test_nothing_is_augmented_unasked():
     assert "augment" not in choices(count=20)
     assert choices(problem="cifar10")["dal"] == 0
