@@ -5,7 +5,7 @@
     python benchmarks/sample_quality.py report RUNS [--samples 2000]
 
 DATA has the folders train/CLASS and test/CLASS, as CIFAR-10 (Krizhevsky, 2009) does when saved as PNGs.
-`train` trains a conditional model for each --noise with the auto preset, side by side on one core each.
+`train` trains a small conditional model for each --noise, side by side on one core each.
 `choose` finds each model's best temperature, and then its best guidance, on held-out pictures of train/.
 `report` measures those choices on test/. Both compare as many real pictures as samples, drawn at random.
 """
@@ -29,14 +29,20 @@ from tfglow.inference.distances import FeatureSet, frechet_distance, kernel_dist
 from tfglow.inference.evaluation import data_settings
 from tfglow.inference.sample_quality import feature_function
 
-FLAGS = "--ycond --condition couplings --valid_steps 1000000 --n_test 200 --no-calibrate --sample_grid 2"
+FLAGS = (
+    "--ycond --condition couplings --width 32 --depth 8 --n_levels 2 --network glow --conv_init rotations "
+    "--optimizer adam --global_batch 8 --lr 0.005 --warmup_steps 66 --polyak_epochs 0.029 "
+    "--valid_steps 1000000 --n_test 200 --no-calibrate --sample_grid 2"
+)
+WITHOUT_NOISE = "--logit 1e-6 --dequantization variational"
 CHOICES = "choices.json"
 
 
 def train(data: Path, runs: Path, minutes: float, deviations: list[float]) -> None:
     def run(noise: float, cores: list[int]) -> float:
         flags = [data, "--logdir", runs / f"noise-{noise:g}", "--noise", noise, "--max_minutes", minutes]
-        command = ["taskset", "-c", cores[0], sys.executable, "-m", "tfglow", "train", *flags, *FLAGS.split()]
+        flags += FLAGS.split() if noise else f"{FLAGS} {WITHOUT_NOISE}".split()
+        command = ["taskset", "-c", cores[0], sys.executable, "-m", "tfglow", "train", *flags]
         return subprocess.run(list(map(str, command)), check=True).returncode
 
     side_by_side(run, deviations, cores_each=1)

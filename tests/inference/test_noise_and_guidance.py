@@ -12,7 +12,7 @@ from tests.inference.models import SMALL, command, make_model, pixels, random_im
 from tests.support import TINY, run_train
 from tfglow.config.resolver import Origin, resolve, settings_of
 from tfglow.data_loaders import open_data
-from tfglow.engine.runner import standard_normal_rows
+from tfglow.engine.runner import Runner, standard_normal_rows
 from tfglow.errors import UsageError
 from tfglow.images.pictures import grid
 from tfglow.system.communicator import SingleProcess
@@ -114,6 +114,14 @@ def test_every_figure_of_a_model_with_noise_says_that_it_is_not_comparable(here,
     lines = [line for line in (result.output + capsys.readouterr().out).splitlines() if "bits/dim" in line]
     assert len(lines) >= 5 and all("(not comparable: --noise 0.05)" in line for line in lines), lines
     assert evaluation.figures()["comparable"] is False
+
+
+def test_guidance_and_denoising_compile_as_for_a_gpu(here):
+    flags = dict(noise=0.05, label_dropout=0.1, network="shortcut", scale_bound=2, n_levels=2)
+    glow = tfglow.load(make_model("model", **CLASSES, **flags))
+    inputs = standard_normal_rows([[index, 0] for index in range(4)], 192), np.arange(4), np.ones(4, "f")
+    images, _ = Runner(glow.module, 4, xla=True, streams=1, flag="").run("sample", *inputs)
+    assert_allclose(images, glow.sample(4, temperature=1, guidance=1), atol=1)
 
 
 def test_a_stored_model_with_noise_gives_the_same_samples():
