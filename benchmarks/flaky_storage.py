@@ -16,6 +16,7 @@ from typing import Any
 
 from tfglow import train
 from tfglow.cluster.launcher import briefing
+from tfglow.system import files
 
 FOLDER, LAUNCH, PAUSE = json.loads(os.environ["TFGLOW_SOAK"])
 sound_pread, plain_train = os.pread, train.Training.train
@@ -52,6 +53,7 @@ def train_and_note_images(training: train.Training) -> int:
 
 
 if __name__ == "__main__":
+    files.RETRY_SECONDS = (0.1, 0.2, 0.3, 0.4)  # to give up within the test's short --hang_timeout
     os.pread = pread  # type: ignore[assignment]
     train.Training.train = train_and_note_images  # type: ignore[method-assign, assignment]
     train.main(sys.argv[1:])

@@ -44,13 +44,13 @@ FLAGS = (
     "--sample_grid 2 --log_steps 1 --checkpoint_steps 5 --deterministic --hang_timeout 20 --overlap 1"
 )
 # Where hosts are lost, most of the time goes on starting and on waiting for deadlines.
-QUICK_TO_START = "--n_levels 1 --depth 1 --width 8 --micro_batch 8 --hang_timeout 2"
+QUICK_TO_START = "--n_levels 1 --depth 1 --width 8 --micro_batch 8 --hang_timeout 3"
 SECONDS_AFTER_A_STEP = 0.05  # or a rank that lingers on a cut-off host would take thousands of steps
 LARGEST_DIFFERENCE = 0.001  # in bits/dim
 MAX_STEPS_BETWEEN_FAULTS = 16
 TIMINGS = {"images_per_second", "data_wait", "rank_wait", "train_time"}
 TIMINGS |= {"compute_seconds", "slowest_rank", "slowest_host", "slowest_ratio"}
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 180
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "terminate": signal.SIGTERM}
 
 
@@ -81,6 +81,9 @@ LOST_HOSTS = [
     Fault("kill", "rank 0's host", "saving"),
     Fault("kill", "a host", "starting"),
     Fault("kill", "rank 0's host", "training"),
+]
+# Dealt half as often as the others, since each waits out two deadlines.
+SILENT_HOSTS = [
     Fault("switch off", "a host", "training"),  # with no word to the others
     Fault("unplug", "rank 0's host", "training"),  # its ranks go on, and can still reach the run's folder
 ]
@@ -113,16 +116,16 @@ class Launch:
                 env=os.environ | {"TFGLOW_SOAK": self._mark},
             )  # fmt: skip
 
-    def inflict(self, fault: Fault, chance: random.Random) -> None:
-        """Harm the current attempt, and return once it has ended or got over it."""
-        self.harm(fault, chance)
+    def inflict(self, fault: Fault, chance: random.Random) -> Fault:
+        """Harm the current attempt until it has ended or got over it. Return the fault that it was dealt."""
+        fault = self.harm(fault, chance)
         if fault.action == "interrupt":
             self._restore_storage()
             target = self.last_step() + 5
             self.until(lambda: self.last_step() >= target, 0.01)
             if self.has_said("; restart "):
                 sys.exit(f"a moment's failure of the storage ended the job: see {self.output}")
-            return
+            return fault
         if fault.action == "terminate":
             self.finish(EXIT_STOPPED)
         else:
@@ -133,10 +136,13 @@ class Launch:
             sys.exit(f"the job ended without saving its last step: see {self.output}")
         if fault.action == "terminate":
             self.start()  # as a scheduler requeues a pre-empted job
+        return fault
 
-    def harm(self, fault: Fault, chance: random.Random) -> None:
+    def harm(self, fault: Fault, chance: random.Random) -> Fault:
         self.until(lambda: bool(self._ranks()), 0.2)
         ranks = self._ranks()
+        if fault.action == "freeze" and len(ranks) == 1:  # a job that is suspended whole is left alone
+            fault = fault._replace(action="kill")
         if self._hosts:
             for name in self._hosts.names:  # this attempt has its hosts, and the next may have all again
                 self._hosts.restore(name)
@@ -153,6 +159,7 @@ class Launch:
         else:
             victim = {"launch": self.process, "mpiexec": self.process.children()[0]}.get(fault.victim, rank)
             victim.send_signal(SIGNALS[fault.action])
+        return fault
 
     def has_said(self, words: str) -> bool:
         """Return whether the current attempt's output holds these words."""
@@ -208,7 +215,8 @@ class Launch:
                 env = process.environ()
                 attempt = Briefing(*json.loads(env[BRIEFING])).attempt
                 if env["TFGLOW_SOAK"] == self._mark and attempt == self._attempt:
-                    ranks[int(env["OMPI_COMM_WORLD_RANK"])], size = process, int(env["OMPI_COMM_WORLD_SIZE"])
+                    ranks.setdefault(int(env["OMPI_COMM_WORLD_RANK"]), process)
+                    size = int(env["OMPI_COMM_WORLD_SIZE"])
         return [ranks[rank] for rank in range(size)] if len(ranks) == size else []
 
     def _caught_saving(self, writer: psutil.Process) -> bool:
@@ -253,9 +261,8 @@ def disturb(launch: Launch, faults: list[Fault], chance: random.Random, minutes:
     launch.until(lambda: launch.has_said("training:"), 0.05)
     for fault in faults:
         if time.monotonic() - began < 60 * minutes:
-            launch.inflict(fault, chance)
-            dealt.append(fault)
-            print(f"{len(dealt)}, at {time.monotonic() - began:.0f} s: {fault}", file=sys.stderr)
+            dealt.append(launch.inflict(fault, chance))
+            print(f"{len(dealt)}, at {time.monotonic() - began:.0f} s: {dealt[-1]}", file=sys.stderr)
     launch.harm(Fault("terminate", "launch", "training"), chance)
     launch.finish(EXIT_STOPPED)
     return dealt
@@ -323,7 +330,7 @@ def main() -> int:
     args = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="soak-", dir=args.folder))
     chance = random.Random(args.seed)
-    deck = DECK + LOST_HOSTS if args.hosts else DECK
+    deck = 2 * (DECK + LOST_HOSTS) + SILENT_HOSTS if args.hosts else DECK
     faults = [fault for _ in range(args.faults) for fault in chance.sample(deck, len(deck))][: args.faults]
     flags = [*FLAGS.split(), "--xla", args.xla, "--data_dir", str(write_shards(folder))]
     flags += QUICK_TO_START.split() if args.hosts else []
