@@ -1,6 +1,6 @@
 """Disturb a run at random under `tfglow launch --restarts`, then compare it with an undisturbed one.
 
-    python benchmarks/soak.py [--faults 50] [--xla 0|1] [--ranks 2] [--hosts] [--seed 0] [--folder DIR]
+    python benchmarks/soak.py [--faults 50] [--xla 0|1] [--ranks 2] [--hosts] [--minutes M] [--seed 0]
 
 Prints the result as JSON, and exits with 1 unless the checkpoints and the logs are identical, every step had
 the same images, each pass over the data had every image once, and no fault cost more than one restart.

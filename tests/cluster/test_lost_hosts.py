@@ -1,6 +1,7 @@
 """`tfglow launch --min_ranks` on real MPI, across hosts that are lost from outside."""
 
 import json
+import sys
 from unittest.mock import ANY
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tests.cluster.hosts import Hosts
 from tests.cluster.jobs import DRIVER, wait_for
 from tests.cluster.matrix import NO_HOSTS
-from tests.support import read_lines
+from tests.support import ROOT, read_lines
 
 A, B, C = "host-a", "host-b", "host-c"
 CASES = []
@@ -21,7 +22,7 @@ def case(function):
 
 
 def launch(job, hosts, ranks, min_ranks, *program, on="login"):
-    options = ("--min_ranks", min_ranks, "--restarts", 5, "--backoff", 0)
+    options = ("--min_ranks", min_ranks, "--restarts", 5, "--backoff", 0, "-x", f"FAULTS={job.folder}")
     return job.start(*hosts.launch(ranks, on), *options, "--", *program)
 
 
@@ -141,6 +142,18 @@ def a_rank_that_trains_on_while_cut_off_is_locked_out_of_the_run(job):
     steps = [record["step"] for record in read_lines(job.logdir / "metrics.jsonl")]
     assert steps == list(range(1, len(steps) + 1))
     assert not list(job.logdir.glob("diagnosis-*"))
+
+
+@case
+def training_goes_on_without_the_host_that_an_audit_finds_wrong(job):
+    program = sys.executable, ROOT / "tests/training/faulty_ranks.py"
+    with Hosts(A, B, C) as hosts:
+        launch(job, hosts, 3, 2, *program, *job.tiny("--checkpoint_steps", 5)).after_steps(12)
+        (job.folder / "wrong-2").touch()
+        says(job, "resuming from")
+        says(job.after_steps(), "host-c (10.77.0.3) was found faulty")
+        stop(job, "error: rank 2 on host-c", "going on with 2 of 3 ranks", errors=1)
+    assert [each["ranks"] for each in json.loads((job.logdir / "config.json").read_text())["jobs"]] == [3, 2]
 
 
 @pytest.mark.mpi
