@@ -139,7 +139,7 @@ def test_a_pixel_is_encoded_where_the_learned_noise_puts_it(fitted):
 
 def test_exports_hold_the_options_or_refuse(fitted, here, tf):
     glow, path = fitted
-    assert json.loads(read_metadata(path)["tfglow"])["version"] == 2
+    assert json.loads(read_metadata(path)["tfglow"])["version"] == 3
     with pytest.raises(UsageError, match=r"2018 program cannot run this model\n.*--logit 1e-06"):
         glow.export("old", "openai")
     glow.export("served", "savedmodel")

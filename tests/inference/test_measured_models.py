@@ -56,7 +56,7 @@ def test_a_stack_of_ct_slices_from_training_to_samples(here, capsys, tf):
     result = run_train(*flags, 3, cwd=here)
     assert result.returncode == 0 and "int16 from -1000 to 3000 at 12 bits" in result.stderr, result.output
     assert pixels(next((here / "logs").glob("*sample_7.png"))).dtype == np.uint8
-    assert json.loads((here / "logs/checkpoints/best/checkpoint.json").read_text())["version"] == 2
+    assert json.loads((here / "logs/checkpoints/best/checkpoint.json").read_text())["version"] == 3
 
     command("encode", "logs", "ct.tif", "--out", "z.npz")
     command("decode", "logs", "z.npz", "--out", "back")
