@@ -11,7 +11,7 @@ import tfglow
 from tests.support import TINY, read_lines, run_train
 from tfglow.checkpoints import read_model
 from tfglow.config.flags import as_command_line, parse_flags
-from tfglow.config.resolver import Origin, resolve
+from tfglow.config.resolver import Origin, resolve, settings_of
 from tfglow.config.schedule import Schedule
 from tfglow.config.settings import Settings
 from tfglow.images.pictures import write_picture
@@ -100,7 +100,10 @@ def test_the_2018_recipe_gets_none_of_the_later_options():
 def test_only_soap_gets_the_shortcut_and_the_splits():
     usual, with_adam = choices(), choices(optimizer="adam")
     assert (usual["optimizer"], usual["network"], usual["conv_init"]) == ("soap", "shortcut", "splits")
-    assert (with_adam["network"], with_adam["conv_init"]) == ("glow", "rotations")
+    assert "network" not in with_adam and "conv_init" not in with_adam
+    recipe = settings_of(dict(recipe="modern", optimizer="adam"))
+    assert (recipe.network, recipe.conv_init) == ("glow", "rotations")
+    assert settings_of(dict(recipe="modern", optimizer="adam", network="shortcut")).network == "shortcut"
 
 
 @pytest.mark.quick

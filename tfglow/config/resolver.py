@@ -42,6 +42,7 @@ LIFTS = {
 # These values ask for what is known already, or else for what the data has.
 OPEN = {"image_size": -1, "channels": 0, "n_y": 0, "value_type": "", "value_range": ""}
 NOT_WITH_NOISE = ("logit", "dequantization")  # so --noise lifts those of a recipe or a preset
+ONLY_WITH_SOAP = ("network", "conv_init")  # with Adam, those of the modern recipe can overflow
 USUAL_LABEL_DROPOUT = 0.1  # a stored run or model has its own value, even if it is from before this flag
 DEFAULTS = Settings().to_json()
 
@@ -113,6 +114,9 @@ def resolve(layers: Layers) -> Resolved:
         values["n_levels"] = default_levels(values)
     for name in NOT_WITH_NOISE:
         if values["noise"] and origins[name] in (Origin.RECIPE, Origin.AUTO, Origin.PRESET):
+            values[name], origins[name] = DEFAULTS[name], Origin.DEFAULT
+    for name in ONLY_WITH_SOAP:
+        if values["optimizer"] != "soap" and origins[name] in (Origin.RECIPE, Origin.AUTO):
             values[name], origins[name] = DEFAULTS[name], Origin.DEFAULT
     if values["condition"] == "couplings" and origins["label_dropout"] is Origin.DEFAULT:
         values["label_dropout"] = USUAL_LABEL_DROPOUT

@@ -89,9 +89,6 @@ def choose_training(resolved: Resolved, task: Task, devices: Devices) -> Resolve
         variety *= math.prod(max(1, 2 * whole // side - 1) for whole, side in zip(own, size, strict=False))
     choose(recipe="modern")
     choose(**BASICS | RECIPES[settings.recipe])
-    if settings.recipe == "modern" and settings.optimizer != "soap":
-        # With Adam at these rates, the recipe's network and start can overflow.
-        choose(network="glow", conv_init="rotations")
     like_photographs = settings.recipe == "modern" and share_at_the_ends <= MOST_AT_THE_ENDS
     if like_photographs:
         choose(**FOR_PHOTOGRAPHS)
