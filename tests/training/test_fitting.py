@@ -51,6 +51,8 @@ def test_fit_is_the_loop_of_train_py_and_ctrl_c_keeps_its_work(tmp_path, monkeyp
         write_picture(tmp_path / "pictures" / f"{number}.png", image)
     flags = SMALL | dict(
         recipe="modern",
+        logit=1e-6,  # `create` fixes the architecture, where the command would choose these two by the data
+        dequantization="variational",
         global_batch=8,
         max_steps=9,
         log_steps=1,
