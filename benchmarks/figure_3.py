@@ -4,8 +4,8 @@
 
 It trains the 2018 model with each way of mixing the channels (reverse, shuffle, 1x1 convolution), with
 additive and with affine couplings, for three seeds and the same number of steps. Runs go side by side, on a
-core each. The curves are the bits/dim of the averaged weights on the first test pictures: their mean over the
-seeds, and a band of one standard deviation. With `--folder`, finished runs are not repeated.
+core each. The curves are the bits/dim of the averaged weights on 200 validation pictures: their mean over
+the seeds, and a band of one standard deviation. With `--folder`, finished runs are not repeated.
 
 CIFAR is a folder as for quality.py, or shards made from it. The plot needs `pip install 'tfglow[plot]'`.
 """
