@@ -53,6 +53,9 @@ def test_fit_is_the_loop_of_train_py_and_ctrl_c_keeps_its_work(tmp_path, monkeyp
         recipe="modern",
         logit=1e-6,  # `create` fixes the architecture, where the command would choose these two by the data
         dequantization="variational",
+        optimizer="adam",  # the two processes round differently, which SOAP magnifies within a few steps
+        network="glow",
+        conv_init="rotations",
         global_batch=8,
         max_steps=9,
         log_steps=1,
