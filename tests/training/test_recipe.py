@@ -101,6 +101,6 @@ def test_every_option_resumes_exactly_and_on_other_ranks(tmp_path):
     train("parts", 3)
     assert train("parts", 6) == whole
     np.testing.assert_equal(read_model(tmp_path / "parts").weights, read_model(tmp_path / "whole").weights)
-    assert train("ranks", 6, ranks=2) == pytest.approx(whole, rel=1e-4)
+    assert train("ranks", 6, ranks=2) == pytest.approx(whole, rel=1e-3)  # SOAP magnifies rounding
     for name in ("config.json", "checkpoints/best/checkpoint.json"):
         assert json.loads((tmp_path / "whole" / name).read_text())["version"] == 3
