@@ -423,9 +423,11 @@ class Glow(tf.Module):
             z = layer.inverse(z)
         return z
 
-    def log_prob(self, x: Tensor, labels: Tensor | None = None, context: Tensor | None = None) -> Tensor:
+    def log_prob(
+        self, x: Tensor, labels: Tensor | None = None, context: Tensor | None = None, compute: Compute = USUAL
+    ) -> Tensor:
         """Return the log-density of each image, in nats."""
-        return change_of_variables(*self.forward(x, labels, context=context))
+        return change_of_variables(*self.forward(x, labels, compute, context))
 
     def initialize(
         self, images: Tensor, noise: Tensor, labels: Tensor | None = None, context: Tensor | None = None

@@ -17,7 +17,7 @@ from tfglow.engine.guidance import guided_inverse
 from tfglow.engine.runtime import exact_float32
 from tfglow.engine.walks import local_terms
 from tfglow.system.threads import prefetch
-from tfglow.tfops import Tensor, standard_normal_log_prob
+from tfglow.tfops import Tensor
 
 if TYPE_CHECKING:
     from tfglow.model import Glow, Losses
@@ -81,8 +81,7 @@ def denoise(glow: Glow, compute: Compute, x: Tensor, labels: Tensor) -> Tensor:
     """Return the mean of the clean images that noise could have turned into x, by Tweedie's formula."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(x)
-        latents, log_det = glow.forward(x, labels, compute)
-        log_p = tf.add_n([standard_normal_log_prob(latent) for latent in latents]) + log_det
+        log_p = glow.log_prob(x, labels, compute=compute)
     return x + glow.config.noise**2 * tape.gradient(log_p, x)
 
 
